@@ -68,20 +68,20 @@ def word2vec(spark, directory, seed, victims):
     """Checks the vectors' quality, and that every launch had all workers."""
     chaos = Chaos(seed, PORTS, ["loading", "round", "last round"], victims)
     mode, share = chaos.random.choice(["averaging", "sharded"]), chaos.random.random()
-    publish, log = WorkerGroup.publish_to_all, logging.handlers.BufferingHandler(1000)
+    publish, log = WorkerGroup.publish, logging.handlers.BufferingHandler(1000)
 
-    def publishing(group, answer):
+    def publishing(group, *answer):
         done = float(re.search(r"(\d+)%", group._supervision.where())[1]) / 100
         for moment in ["round"] * (done >= 0.9 * share) + ["last round"] * (done >= 0.97):
             chaos.reach(moment)
-        publish(group, answer)
+        publish(group, *answer)
 
     text = spark.createDataFrame([(words,) for words in sentences()], ["text"])
     options = {"executionMode": mode, "snapshotSeconds": 0.05, "snapshotDir": directory, "transport": TRANSPORT}
     estimator = Word2Vec(inputCol="text", vectorSize=20, maxIter=6, numPartitions=WORKERS, **options)
     with (
         chaos.watching({"loading": lambda: True}),
-        mock.patch.object(WorkerGroup, "publish_to_all", publishing),
+        mock.patch.object(WorkerGroup, "publish", publishing),
         mock.patch.object(logging.getLogger("sharedtraining"), "handlers", [log]),
     ):
         rows = estimator.fit(text).getVectors().collect()

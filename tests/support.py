@@ -12,11 +12,15 @@ from torch import nn
 
 from sharedtraining import SharedTrainingMaster, SparkNetwork
 from sharedtraining.training.spec import TrainingSpec
+from sharedtraining.training.strategies.gradient_exchange import GradientExchange
+from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 
 ROOT = Path(__file__).parent.parent
 STORED = ROOT / "tests/stored/v1"
 DIGITS_CSV = ROOT / "examples/digits/digits.csv"
 needs_gpu = pytest.mark.gpu
+# The default chooses between these two. Updates take over after eight steps.
+UPDATES, ROUNDED = ThresholdSharing(steps_per_round=1), GradientExchange(rounded=True)
 
 
 def wait_until(condition, seconds=60):

@@ -1,130 +1,113 @@
-"""Ours against DDP, its fp16 and PowerSGD hooks, and post-local SGD, with two workers on separate hosts. Needs root.
+"""Time to dense training's quality: ours against each workload's best peer. Needs root.
 
-Step times come from short interleaved runs on shaped links. The steps that reach the dense run's score do not depend on
-the link, so they are counted once on an unshaped one. The time to that score is the product of the two.
+A trainer's *step efficiency* is the share of its steps in which dense training reaches the same held-out loss. Its time
+to a quality is the time of its step over that efficiency. Times are given as multiples of the *limit*, which is dense
+training's steps with no exchange at all. Steps are timed on a simulated switch, and quality on an unshaped link.
+
+Measurements are kept between runs. After a change to the trainer, pass `--again`.
 """
 
 import argparse
-import functools
-import json
+import itertools
 import math
-import tempfile
-import uuid
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import median
+from collections.abc import Iterator
+from statistics import geometric_mean
 
 import torch
 
-from benchmarks.common.tables import header, row, spread
-from benchmarks.common.tasks import WIDE_MLP, Task, Transformer, adam, characters, cnn, fashion_mnist
-from benchmarks.time_to_quality.probe import WARM_UP, Scorer, Stopwatch
-from benchmarks.time_to_quality.rivals import RIVALS, WORKERS
-from sharedtraining.testing.hosts import Hosts
+from benchmarks.common.tables import header, row
+from benchmarks.time_to_quality import dense, measure
+from benchmarks.time_to_quality.peers import PERIODIC, Peer
+from benchmarks.time_to_quality.workloads import WORKLOADS
 
 LINKS = {"100mbit": 1e8, "1gbit": 1e9, "10gbit": 1e10}
+PERIODS = (8, 32)
+# A transfer that takes longer than this in slowed time is not waited for. The peer is charged for its bytes alone.
+_LONGEST_TRANSFER = 1.0
 
 
-@dataclass(frozen=True)
-class Workload:
-    """The dense run takes `dense_steps`, and the others get up to twice as many to reach its score."""
-
-    task: Task
-    links: tuple[str, ...]
-    timed_steps: int
-    dense_steps: int
-    held_out: int
-    seeds: int
+def limit_step(name: str, workers: int) -> float:
+    return measure.peer_step(name, workers, LINKS["1gbit"], Peer("No exchange"))
 
 
-WORKLOADS = {
-    "mlp": Workload(WIDE_MLP, tuple(LINKS), 64, 300, 5000, 3),
-    "cnn": Workload(Task(fashion_mnist, functools.partial(cnn, 32, 256), adam(1e-3), 64), ("1gbit",), 64, 200, 3000, 3),
-    "transformer": Workload(
-        Task(functools.partial(characters, 64_000), functools.partial(Transformer, 384, 6), adam(3e-4), 4, "loss"),
-        ("1gbit",),
-        8,
-        70,
-        96,
-        1,
-    ),
-}
+def peer_steps(name: str, workers: int, rate: float) -> Iterator[tuple[float, Peer]]:
+    """The seconds of a step, for each peer that can train this workload."""
+    model, limit = WORKLOADS[name].build(0)[0], limit_step(name, workers)
+    size = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    ring = 32 * size * 2 * (workers - 1) / workers / rate
+
+    def step(peer: Peer, wire: float, least: float) -> float:
+        is_long = wire * measure.slowdown_for(workers) > _LONGEST_TRANSFER
+        return least if is_long else measure.peer_step(name, workers, rate, peer)
+
+    if any(getattr(module, "sparse", False) for module in model.modules()):  # The hooks take no sparse gradients.
+        yield measure.peer_step(name, workers, rate, Peer("DDP")), Peer("DDP")
+    else:
+        for peer, wire in ((Peer("DDP"), ring), (Peer("DDP fp16"), ring / 2), (Peer("PowerSGD", 4), 0)):
+            yield step(peer, wire, max(wire, limit)), peer
+    # DiLoCo is charged only for the average, and not for its outer step.
+    average = step(Peer("Local SGD"), ring, limit + ring) - limit
+    for kind, period in itertools.product(PERIODIC, PERIODS):
+        yield limit + average / period, Peer(kind, period)
 
 
-def time_steps(hosts: Hosts, work: Workload, link: str, directory: Path, repeats: int) -> dict[str, list]:
-    """By rival, each repeat's seconds a step, bytes a step and MB."""
-    hosts.set_rate(link)
-    runs: dict[str, list] = {name: [] for name in RIVALS}
-    for _ in range(repeats):
-        for name, train in RIVALS.items():
-            steps = 4 if link == "100mbit" and name in ("DDP", "DDP fp16") else work.timed_steps
-            steps = max(steps, int(name.rpartition(" ")[2])) if "every" in name else steps
-            probe = Stopwatch(directory / uuid.uuid4().hex, steps=steps)
-            examples = (WARM_UP + steps + 8) * WORKERS * work.task.batch_size
-            train(hosts, work.task, tuple(part[:examples] for part in work.task.data()[0]), 0, probe)
-            runs[name].append(probe.result())
-    return runs
+def best_peer(name: str, workers: int, rate: float) -> tuple[float, Peer]:
+    """Its seconds to a dense step's worth of quality. A peer whose steps alone take longer than that is not trained."""
+    losses, steps = measure.dense_losses(name, workers), {peer: own for own, peer in peer_steps(name, workers, rate)}
+    times = {peer: seconds for peer, seconds in steps.items() if peer.name.startswith("DDP")}
+
+    def consider(peer: Peer, seconds: float) -> None:
+        if seconds < min(times.values()):
+            times[peer] = seconds / dense.efficiency(measure.peer_loss(name, workers, peer), losses)
+
+    for peer in sorted(steps.keys() - times.keys(), key=lambda own: (steps[own], str(own))):
+        consider(peer, steps[peer])
+    if periodic := [peer for peer in times if peer.name in PERIODIC]:  # Local steps may want another rate.
+        best = min(periodic, key=times.get)
+        consider(Peer(best.name, best.setting, 2.0), steps[best])
+    return min((seconds, peer) for peer, seconds in times.items() if seconds == min(times.values()))
 
 
-def count_steps(hosts: Hosts, work: Workload, directory: Path) -> tuple[dict[str, list[float]], list[float]]:
-    """By rival, the steps to the dense run's score for each seed; and those scores."""
-    (training, test), interval = work.task.data(), work.dense_steps // 10
-    held_out = tuple(part[: work.held_out] for part in test)
-    needed: dict[str, list[float]] = {name: [] for name in RIVALS if name != "No exchange"}
-    targets = []
-
-    def run(name: str, seed: int, last: int, target: float) -> Scorer:
-        when = range(6 * interval, last + 1, interval)
-        probe = Scorer(directory / uuid.uuid4().hex, task=work.task, held_out=held_out, when=when, target=target)
-        RIVALS[name](hosts, work.task, training, seed, probe)
-        return probe
-
-    for seed in range(work.seeds):
-        dense = run("DDP", seed, work.dense_steps, math.inf)
-        dense.target = max(score for _, score in dense.readings())
-        targets.append(abs(dense.target))
-        for name, steps in needed.items():
-            steps.append(
-                (dense if name == "DDP" else run(name, seed, 2 * work.dense_steps, dense.target)).steps_needed()
-            )
-    return needed, targets
-
-
-def report(work: Workload, link: str, runs: dict[str, list], needed: dict[str, list[float]]) -> dict[str, float]:
-    """Print one table, and return the median seconds a step."""
-    seconds = {name: median(run[0] for run in repeats) for name, repeats in runs.items()}
-    header(link, "ms a step", "Against ours", "Steps to the score", "Seconds to it", "kB a step", "Peak growth, MB")
-    for name, repeats in runs.items():
-        times, traffic, memory = zip(*repeats, strict=True)
-        steps = needed.get(name, [])
-        reach = [spread(steps), spread(steps, seconds[name])] if steps else ["", ""]
-        ratio = f"{seconds[name] / seconds['Ours']:.2f}"
-        row(name, spread(times, 1e3), ratio, *reach, round(median(traffic) / 1e3), round(median(memory)))
-    return seconds
+def compare(names: list[str], workers: int, link: str, with_peers: bool) -> None:
+    print(f"\n{workers} workers, {link}")
+    columns = ["Workload", "Limit, ms a step", "We exchange", "Step efficiency", "Our time"]
+    header(*columns, *["Best peer", "Its time", "We are sooner by"] * with_peers, "kB a step, driver / worker")
+    leads: dict[bool, list[float]] = {True: [], False: []}
+    for name in names:
+        limit, step = limit_step(name, workers), measure.our_step(name, workers, LINKS[link])
+        quality = measure.our_quality(name, workers, step["steps_per_round"])
+        efficiency = dense.efficiency(quality["loss"], measure.dense_losses(name, workers))
+        plan = f"updates every {step['steps_per_round']}" if step["steps_per_round"] else "gradients"
+        seconds, label = step["seconds"] / efficiency, name + " (tuned)" * WORKLOADS[name].is_tuned
+        cells = [label, f"{1e3 * limit:.1f}", plan, f"{efficiency:.2f}", f"{seconds / limit:.2f}"]
+        if with_peers:
+            theirs, peer = best_peer(name, workers, LINKS[link])
+            cells += [peer, f"{theirs / limit:.2f}", f"{theirs / seconds:.2f}"]
+            leads[WORKLOADS[name].is_tuned].append(theirs / seconds)
+        if "auc" in quality:
+            cells[3] += f" (AUC {quality['auc']:.4f}, dense {measure.dense_quality(name, 8, 1.0)['auc']:.4f})"
+        row(*cells, f"{step['driver_bytes'] / 1e3:.0f} / {step['worker_bytes'] / 1e3:.0f}")
+    for is_tuned, own in leads.items():
+        if own and all(map(math.isfinite, own)):
+            print(f"Sooner by {geometric_mean(own):.2f} on the {'tuned' if is_tuned else 'untuned'} workloads")
 
 
-def main(models: list[str], repeats: int, timing_only: bool, save: Path | None) -> None:
+def main(workloads: list[str], workers: list[int], links: list[str], short: bool, again: bool, alone: bool) -> None:
     torch.set_num_threads(1)
-    results = {}
-    with tempfile.TemporaryDirectory() as directory:
-        for name in models:
-            work = WORKLOADS[name]
-            print(f"\n{name}: {sum(parameter.numel() for parameter in work.task.model().parameters()):,} parameters")
-            with Hosts(1 + WORKERS) as hosts:
-                needed, targets = ({}, []) if timing_only else count_steps(hosts, work, Path(directory))
-                if targets:
-                    print(f"The dense run's {work.task.measure}: {spread(targets)}")
-                for link in work.links:
-                    runs = time_steps(hosts, work, link, Path(directory), repeats)
-                    results.setdefault(name, {})[link] = report(work, link, runs, needed)
-    if save:
-        save.write_text(json.dumps(results))
+    for file in measure.RESULTS.glob("our_*") if again else ():
+        file.unlink()
+    if short:
+        workloads, workers, links = [name for name in workloads if WORKLOADS[name].is_tuned], [8], ["1gbit"]
+    for count, link in itertools.product(workers, links):
+        compare(workloads, count, link, not alone)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--timing-only", action="store_true", help="skip counting the steps to the dense run's score")
-    parser.add_argument("--save", type=Path, help="a JSON file of the step times, for benchmarks.time_to_quality.plot")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--workers", nargs="+", type=int, default=[8, 2, 16])
+    parser.add_argument("--links", nargs="+", choices=list(LINKS), default=list(LINKS))
+    parser.add_argument("--short", action="store_true", help="for tuning: the tuned workloads, 8 workers and 1 Gbit/s")
+    parser.add_argument("--again", action="store_true", help="measure our own trainer anew")
+    parser.add_argument("--alone", action="store_true", help="leave out the peers")
     main(**vars(parser.parse_args()))

@@ -4,12 +4,23 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from sharedtraining.coordination.messages import Admitted, Attempt, Failed, Hello, Message, Stop, Stuck, read
+from sharedtraining.coordination.messages import (
+    Admitted,
+    Attempt,
+    Failed,
+    Hello,
+    Merge,
+    Message,
+    Stop,
+    Stuck,
+    on_parts,
+    read,
+)
 from sharedtraining.errors import DataError, TrainingError, WorkerTraceback
 from sharedtraining.transport.codec import decode, encode
 from sharedtraining.transport.fanout import Fanout
@@ -115,20 +126,18 @@ class WorkerGroup:
 
     def begin_rounds(self) -> None:
         """Make the active members the workers of the coming rounds. They must all be between rounds."""
-        self._workers = {member.peer: worker for worker, member in self.active.items()}
-        self.fanout.arrange(list(self._workers), self.poll)
+        self.fanout.arrange([member.peer for member in self.active.values()])
 
-    def collect(self, kind: type[Kind], in_turn: bool = False) -> Iterator[Kind]:
-        """This round's contributions in order of rank. With `in_turn`, few are in the driver's memory at a time."""
-        return (decode(parts, kind) for parts in self.fanout.collect(self.poll, in_turn))
+    def collect(
+        self, head: type[Kind], share: Any, merge: Merge, in_turn: bool = False
+    ) -> tuple[list[Kind], Iterator[Any]]:
+        """This round's heads in order of rank, and its merged slices. `merge` serves those that no worker merges."""
+        heads, slices = self.fanout.collect(self.poll, on_parts(merge, share), in_turn)
+        return [decode(parts, head) for parts in heads], (decode(parts, share) for parts in slices)
 
-    def publish(self, answer: Callable[[int | None], Message]) -> None:
-        """End the round. `answer(None)` serves everyone; `answer(worker)` may leave out what that worker knows."""
-        self.fanout.publish(lambda peer: encode(answer(None if peer is None else self._workers[peer])))
-
-    def publish_to_all(self, answer: Message) -> None:
-        parts = encode(answer)
-        self.fanout.publish(lambda _: parts)
+    def publish(self, head: Message, instead: Sequence[Any] | None = None) -> None:
+        """End the round. Workers that asked not to gather the merged slices get these `instead`."""
+        self.fanout.publish(encode(head), None if instead is None else list(map(encode, instead)))
 
     def give_up(self, seconds: float) -> None:
         """The fit has failed. Wait for messages only this much longer, and take no note of further failures."""

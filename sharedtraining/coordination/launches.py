@@ -27,6 +27,9 @@ _RESULT_SECONDS = 5.0
 class Leader(Supervision, Protocol):
     """The driver's side of some work. It outlives any launch."""
 
+    def topology(self, workers: int) -> str:
+        """The one that suits this many workers, unless the user names one."""
+
     def welcome(self) -> Message:
         """What each worker of the coming launch is sent first."""
 
@@ -46,7 +49,7 @@ def run_launches(leader: Leader, server: Server, workers: int, start: Start) -> 
     while True:
         number, supervisor.has_lost_any = number + 1, False
         with (
-            contextlib.closing(Fanout(server, workers)) as fanout,
+            contextlib.closing(Fanout(server, server.endpoint.config.topology or leader.topology(workers))) as fanout,
             start(Launch(fanout.endpoint, number, workers)) as job,
         ):
             group = supervisor.group = WorkerGroup(fanout, job, number, workers, leader.welcome(), supervisor)

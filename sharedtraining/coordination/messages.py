@@ -2,12 +2,16 @@
 
 import functools
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 
-from sharedtraining.transport import codec
+from sharedtraining.transport import codec, fanout
 from sharedtraining.transport.framing import Parts
+
+Merge = Callable[[int, Iterable[Any]], Any]
+"""Given a slice's number and every worker's share of it, gives the merged slice. It must use up the shares."""
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -61,6 +65,11 @@ class Failed(Message):
 def read(parts: Parts) -> Any:
     """The message in these parts, of whichever kind."""
     return codec.decode(parts, _union(*Message.__subclasses__()))
+
+
+def on_parts(merge: Merge, kind: Any) -> fanout.Merge:
+    """The same merge for the transport, where shares of this kind are still encoded."""
+    return lambda index, shares: codec.encode(merge(index, (codec.decode(parts, kind) for parts in shares)))
 
 
 @functools.cache

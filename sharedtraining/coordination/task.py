@@ -6,11 +6,11 @@ import socket
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sharedtraining.coordination.messages import Attempt, Failed, Hello, Message, Stop, Stuck, read
+from sharedtraining.coordination.messages import Attempt, Failed, Hello, Merge, Message, Stop, Stuck, on_parts, read
 from sharedtraining.coordination.watchdog import watched
 from sharedtraining.errors import DataError, TrainingError
 from sharedtraining.transport.client import DisconnectedError, UnreachableError
@@ -68,15 +68,16 @@ class Connection:
             raise Stopped
         return message
 
-    def contribute(self, message: Kind, combine: Callable[[list[Kind]], Kind], in_turn: bool = False) -> None:
-        """Send this round's message. A relay first `combine`s it with those of the workers below it."""
-        self.route.contribute(
-            encode(message), lambda each: encode(combine([decode(parts, type(message)) for parts in each])), in_turn
-        )
+    def contribute(
+        self, head: Message, shares: Sequence[Any], kind: Any, merge: Merge, in_turn: bool = False, gathers: bool = True
+    ) -> None:
+        """Send this round's head, and a share of this `kind` for each of `route.slices`; see `Route.contribute`."""
+        self.route.contribute(encode(head), list(map(encode, shares)), on_parts(merge, kind), in_turn, gathers)
 
-    def answer(self, kind: type[Kind]) -> Kind:
-        """Wait for the end of the round."""
-        return decode(self.route.answer(), kind)
+    def answer(self, head: type[Kind], kind: Any) -> tuple[Kind, list[Any]]:
+        """Wait for the end of the round: the coordinator's head, and the slices."""
+        parts, slices = self.route.answer()
+        return decode(parts, head), [decode(own, kind) for own in slices]
 
     def _take(self, message: Message) -> None:
         if isinstance(message, Stop) and message.at_once:

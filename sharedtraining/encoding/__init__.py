@@ -1,1 +1,1 @@
-"""Thresholds, the selection of entries over them, and their wire format."""
+"""The two codecs: entries over a threshold with their wire format, and whole arrays rounded to six bits."""

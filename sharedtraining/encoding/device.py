@@ -4,8 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharedtraining.encoding.stripes import blocks
-
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
@@ -18,15 +16,13 @@ def select(
     local: Tensor,
     shared: Tensor,
     bounds: np.ndarray,
-    stripes: np.ndarray,
     thresholds: np.ndarray,
     limits: np.ndarray,
     entries: np.ndarray,
     counts: np.ndarray,
     magnitudes: np.ndarray,
 ) -> int:
-    block_bounds, owners, inside = blocks(bounds, stripes)
-    sizes, by_row = _rows((local - shared).abs_(), block_bounds, np.where(inside, thresholds[owners], np.inf))
+    sizes, by_row = _rows((local - shared).abs_(), bounds, thresholds)
     # Floats without a sign order as their bit patterns do, with NaN above infinity.
     places = (sizes.view(_BITS[local.dtype]) >= by_row.view(_BITS[local.dtype])).view(-1).nonzero().view(-1)
     del sizes

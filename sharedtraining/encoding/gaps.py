@@ -1,6 +1,6 @@
 """Kernels that turn sorted entries into bits and back.
 
-Each segment stores the gaps between its positions, counted within its stripe, in a Rice code of its own `width`: first
+Each segment stores the gaps between its positions, in a Rice code of its own `width`: first
 a fixed field for each entry (its sign, then the low `width` bits of its gap), then the gaps' high parts in unary.
 
 - A width above zero is the **sparse format**, about 8.5 bits an entry at a density of 1.5%.
@@ -11,7 +11,6 @@ a fixed field for each entry (its sign, then the low `width` bits of its gap), t
 import numpy as np
 
 from sharedtraining.encoding.intrinsics import trailing_zeros
-from sharedtraining.encoding.stripes import length, spread, squeeze
 from sharedtraining.jit import kernel
 
 BITMAP = 0
@@ -26,7 +25,6 @@ def choose_widths(
     entries: np.ndarray,
     counts: np.ndarray,
     bounds: np.ndarray,
-    stripes: np.ndarray,
     gaps: np.ndarray,
     widths: np.ndarray,
 ) -> int:
@@ -38,13 +36,13 @@ def choose_widths(
         if count == 0:
             continue
         own, spaces = entries[start : start + count], gaps[start : start + count]
-        origin, stripe = np.uint64(bounds[segment]), np.int64(stripes[segment])
-        span = np.int64(squeeze((np.uint64(own[count - 1]) >> _ONE) - origin, stripe)) + 1
+        origin = np.uint64(bounds[segment])
+        span = np.int64((np.uint64(own[count - 1]) >> _ONE) - origin) + 1
         width = 1
         while count << (width + 2) <= span:  # The best width is within one of log2 of the mean gap.
             width += 1
         for i in range(count):
-            spaces[i] = squeeze((np.uint64(own[i]) >> _ONE) - origin, stripe)
+            spaces[i] = (np.uint64(own[i]) >> _ONE) - origin
         narrow, wide, expected = 0, 0, 0
         for i in range(count):
             gap, expected = spaces[i] - expected, spaces[i] + 1
@@ -85,13 +83,12 @@ def unpack(
     words: np.ndarray,
     counts: np.ndarray,
     bounds: np.ndarray,
-    stripes: np.ndarray,
     widths: np.ndarray,
     entries: np.ndarray,
 ) -> int:
     """Read the entries back and return the bits used, or -1 if the words run out or an entry leaves its segment.
 
-    The last of `words` is spare. The caller has checked the widths and stripes, and made room for every count.
+    The last of `words` is spare. The caller has checked the widths, and made room for every count.
     """
     usable = np.uint64(len(words) - 1)
     start, unary = 0, np.uint64(0)
@@ -104,8 +101,8 @@ def unpack(
         if index >= usable:
             return -1
         word = words[index] >> (unary & _IN_WORD) << (unary & _IN_WORD)
-        expected, origin, stripe = np.uint64(0), np.uint64(bounds[segment]), np.int64(stripes[segment])
-        stop = np.uint64(length(bounds[segment + 1] - bounds[segment], stripe))
+        expected, origin = np.uint64(0), np.uint64(bounds[segment])
+        stop = np.uint64(bounds[segment + 1] - bounds[segment])
         for i in range(start, start + counts[segment]):
             while not word:
                 index += _ONE
@@ -120,7 +117,7 @@ def unpack(
             at = expected + ((mark - unary) << width | value >> _ONE & ((_ONE << width) - _ONE))
             if at >= stop:
                 return -1
-            entries[np.uint64(i)] = (origin + spread(at, stripe)) << _ONE | value & _ONE
+            entries[np.uint64(i)] = (origin + at) << _ONE | value & _ONE
             expected, unary = at + _ONE, mark + _ONE
         start += counts[segment]
     return np.int64(unary)  # type: ignore[return-value]

@@ -1,18 +1,18 @@
 """One threshold-encoded update, and its bytes.
 
 On the wire, little-endian: a CRC-32 of all that follows; for each segment its count (uint32), then each magnitude
-(float32), then each width and each stripe (uint8); zeros up to a multiple of 8 bytes; the words of `gaps`, and one
+(float32), then each width (uint8); zeros up to a multiple of 8 bytes; the words of `gaps`, and one
 spare word. Both ends know the segments' bounds, so those do not travel.
 """
 
 import zlib
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from sharedtraining.encoding import gaps
 from sharedtraining.encoding.buffers import Buffer, primitives
-from sharedtraining.encoding.stripes import COUNT
 from sharedtraining.jit import kernel
 
 MAX_WEIGHTS = 2**31 - 1
@@ -24,12 +24,11 @@ class CorruptMessageError(ValueError):
 
 @dataclass(frozen=True)
 class Message:
-    """Signed positions in a flat buffer, with one magnitude for each segment. They all lie in its stripe."""
+    """Signed positions in a flat buffer, with one magnitude for each segment."""
 
     entries: np.ndarray
     counts: np.ndarray
     magnitudes: np.ndarray
-    stripes: np.ndarray
 
     def add_to(self, target: Buffer, scale: float | np.ndarray) -> None:
         """`target += scale * self`, in place. The scale is one number, or a float32 for each segment."""
@@ -38,13 +37,21 @@ class Message:
         )
         primitives(target).add(target, self.entries, self.counts, magnitudes, float(scale))
 
+    def split(self, edges: np.ndarray) -> list["Message"]:
+        """A message for the segments from each of these `edges` up to the next."""
+        starts = np.append(0, self.counts.cumsum(dtype=np.int64))[edges].tolist()
+        return [
+            Message(self.entries[start:stop], self.counts[first:last], self.magnitudes[first:last])
+            for (start, stop), (first, last) in zip(pairwise(starts), pairwise(edges.tolist()), strict=True)
+        ]
+
     def to_bytes(self, bounds: np.ndarray) -> np.ndarray:
         """The wire form, as an array of bytes."""
         widths, spaces = np.empty(len(self.counts), np.uint8), np.empty_like(self.entries)
-        bits = gaps.choose_widths(self.entries, self.counts, bounds, self.stripes, spaces, widths)
+        bits = gaps.choose_widths(self.entries, self.counts, bounds, spaces, widths)
         wire = np.zeros(_header_size(len(widths)) + 8 * _word_count(bits), np.uint8)
-        checksum, counts, magnitudes, stored_widths, stripes, words = _fields(wire, len(widths))
-        counts[:], magnitudes[:], stored_widths[:], stripes[:] = self.counts, self.magnitudes, widths, self.stripes
+        checksum, counts, magnitudes, stored_widths, words = _fields(wire, len(widths))
+        counts[:], magnitudes[:], stored_widths[:] = self.counts, self.magnitudes, widths
         gaps.pack(self.entries, self.counts, spaces, widths, words)
         checksum[0] = zlib.crc32(wire[4:].data)
         return wire
@@ -55,32 +62,32 @@ class Message:
         segments = len(bounds) - 1
         if len(wire) < _header_size(segments) + 8 or len(wire) % 8:
             raise CorruptMessageError(f"a message of {len(wire)} bytes is truncated")
-        checksum, counts, magnitudes, widths, stripes, words = _fields(wire, segments)
+        checksum, counts, magnitudes, widths, words = _fields(wire, segments)
         if checksum[0] != zlib.crc32(wire[4:].data):
             raise CorruptMessageError("a message does not match its checksum")
-        total = _entry_count(counts, magnitudes, widths, stripes)
+        total = _entry_count(counts, magnitudes, widths)
         if not 0 <= total <= 32 * len(words):
-            raise CorruptMessageError("a message's header holds an impossible count, width, stripe or magnitude")
+            raise CorruptMessageError("a message's header holds an impossible count, width or magnitude")
         entries = np.empty(total, np.uint32)
-        bits = gaps.unpack(words, counts, bounds, stripes, widths, entries)
+        bits = gaps.unpack(words, counts, bounds, widths, entries)
         if bits < 0 or _word_count(bits) != len(words):
             raise CorruptMessageError("a message's entries do not fit its length or the model")
-        return cls(entries, counts, magnitudes, stripes)
+        return cls(entries, counts, magnitudes)
 
 
 @kernel
-def _entry_count(counts: np.ndarray, magnitudes: np.ndarray, widths: np.ndarray, stripes: np.ndarray) -> int:
+def _entry_count(counts: np.ndarray, magnitudes: np.ndarray, widths: np.ndarray) -> int:
     """-1 if a field is out of range."""
     total = 0
     for segment in range(len(counts)):
-        if widths[segment] > gaps.MAX_WIDTH or stripes[segment] > COUNT or not np.isfinite(magnitudes[segment]):
+        if widths[segment] > gaps.MAX_WIDTH or not np.isfinite(magnitudes[segment]):
             return -1
         total += counts[segment]
     return total
 
 
 def _header_size(segments: int) -> int:
-    return (4 + 10 * segments + 7) // 8 * 8
+    return (4 + 9 * segments + 7) // 8 * 8
 
 
 def _word_count(bits: int) -> int:
@@ -93,6 +100,5 @@ def _fields(wire: np.ndarray, segments: int) -> tuple[np.ndarray, ...]:
         wire[4 : 4 + 4 * segments].view(np.uint32),
         wire[4 + 4 * segments : 4 + 8 * segments].view(np.float32),
         wire[4 + 8 * segments : 4 + 9 * segments],
-        wire[4 + 9 * segments : 4 + 10 * segments],
         wire[_header_size(segments) :].view(np.uint64),
     )

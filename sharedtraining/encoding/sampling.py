@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from sharedtraining.encoding.stripes import length, spread
 from sharedtraining.jit import kernel
 
 # A sample expected to hold this many entries over the threshold sets the density to within about a fifth.
@@ -19,17 +18,16 @@ def sample_sizes(lengths: np.ndarray, densities: np.ndarray) -> tuple[np.ndarray
 
 
 @kernel
-def sample_places(bounds: np.ndarray, stripes: np.ndarray, sizes: np.ndarray, seed: int, out: np.ndarray) -> None:
-    """For each segment, one position drawn from `seed` in each of `sizes[segment]` equal strata of its stripe."""
+def sample_places(bounds: np.ndarray, sizes: np.ndarray, seed: int, out: np.ndarray) -> None:
+    """For each segment, one position drawn from `seed` in each of `sizes[segment]` equal strata."""
     state, filled = np.uint64(seed) * np.uint64(0x9E3779B97F4A7C15), 0
     for segment in range(len(sizes)):
-        stripe = np.int64(stripes[segment])
-        size = length(bounds[segment + 1] - bounds[segment], stripe)
+        size = bounds[segment + 1] - bounds[segment]
         stride = size / sizes[segment]
         for i in range(sizes[segment]):
             state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
             place = min(int((i + np.int64(state >> np.uint64(40)) / (1 << 24)) * stride), size - 1)
-            out[filled + i] = bounds[segment] + np.int64(spread(np.uint64(place), stripe))
+            out[filled + i] = bounds[segment] + place
         filled += sizes[segment]
 
 

@@ -1,13 +1,12 @@
 """Kernels over flat weight buffers: find the large entries of a residual, and add entries back.
 
-The residual is `local - shared` and is never stored. A buffer is cut into segments, one for each tensor, at `bounds`.
+The residual is `local - shared` and is never stored. A buffer is cut at `bounds` into segments of one tensor.
 An entry is a uint32: its position in the buffer times two, plus one if it is negative.
 """
 
 import numpy as np
 
 from sharedtraining.encoding.intrinsics import BLOCK, block_mask, prefetch, trailing_zeros
-from sharedtraining.encoding.stripes import length, spread
 from sharedtraining.jit import kernel
 
 _LOOKAHEAD = 48
@@ -32,26 +31,24 @@ def select(
     local: np.ndarray,
     shared: np.ndarray,
     bounds: np.ndarray,
-    stripes: np.ndarray,
     thresholds: np.ndarray,
     limits: np.ndarray,
     entries: np.ndarray,
     counts: np.ndarray,
     magnitudes: np.ndarray,
 ) -> int:
-    """Write each stripe's entries at or over its threshold, their counts and mean sizes; return the total.
+    """Write each segment's entries at or over its threshold, their counts and mean sizes; return the total.
 
     A segment stops at its limit. NaN counts as over, so it shows in the magnitude.
     """
     found = np.uint64(0)
     for segment in range(len(thresholds)):
-        threshold, stop, stripe = thresholds[segment], bounds[segment + 1], np.int64(stripes[segment])
-        first, total, origin = found, 0.0, np.uint64(bounds[segment])
+        threshold, stop = thresholds[segment], bounds[segment + 1]
+        first, total = found, 0.0
         full = first + np.uint64(limits[segment])
-        for place in range(0, length(stop - bounds[segment], stripe), BLOCK):
-            start = np.int64(origin + spread(np.uint64(place), stripe))
+        for start in range(bounds[segment], stop, BLOCK):
             if start + BLOCK <= stop:
-                ahead = origin + spread(np.uint64(place + _SCAN_AHEAD), stripe)
+                ahead = np.uint64(start + _SCAN_AHEAD)
                 for line in range(0, BLOCK, 16):
                     prefetch(local, ahead + np.uint64(line))
                     prefetch(shared, ahead + np.uint64(line))

@@ -21,6 +21,16 @@ class Event:
     detail: str
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What the workers exchange from this `step` on, how often, and why."""
+
+    step: int
+    strategy: str
+    steps_per_round: int
+    reason: str
+
+
 @dataclass
 class FitFigures:
     """The figures of one call of `fit`. Times are in seconds.
@@ -31,11 +41,13 @@ class FitFigures:
         epoch_losses: The mean training loss of each epoch, those before a resumed checkpoint included.
         validation_losses: The same on the validation data; `validation_accuracies` for classifiers, of this call.
         bytes_sent: By all workers; `bytes_received` by all workers. Both include weights at the start and in syncs.
+        driver_bytes: Both ways on the driver's link.
+        plans: Each strategy and number of steps in a round that the fit has used, in order.
         dense_bytes: What ring all-reduce of float32 gradients would have moved, both ways, for the same steps.
         events: Every worker lost, every return and every relaunch.
         phase_seconds: The driver's time in each of DRIVER_PHASES.
         load_seconds: By worker, the time to spool its data and build its replica; `hosts` says where.
-        history: Loss, bytes, threshold, density and the workers' phases over time.
+        history: Loss, bytes, steps, threshold, density, update scale and the workers' phases over time.
     """
 
     examples_per_worker: list[int] = field(default_factory=list)
@@ -45,7 +57,9 @@ class FitFigures:
     validation_accuracies: list[float] = field(default_factory=list)
     bytes_sent: int = 0
     bytes_received: int = 0
+    driver_bytes: int = 0
     dense_bytes: int = 0
+    plans: list[Plan] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     phase_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(DRIVER_PHASES, 0.0))
     load_seconds: dict[int, float] = field(default_factory=dict)
@@ -87,11 +101,18 @@ class FitFigures:
         """The seconds since the fit began."""
         return time.perf_counter() - self._started
 
-    def add_traffic(self, sent: int, received: int) -> int:
-        """Returns the two together."""
+    def add_traffic(self, sent: int, received: int, through_driver: int) -> int:
+        """Returns the workers' bytes, both ways."""
+        self.driver_bytes += through_driver
         self.bytes_sent += sent
         self.bytes_received += received
         return sent + received
+
+    def note_plan(self, step: int, strategy: str, steps_per_round: int, reason: str) -> None:
+        """A plan that goes on only has its reason brought up to date."""
+        if self.plans and (self.plans[-1].strategy, self.plans[-1].steps_per_round) == (strategy, steps_per_round):
+            step = self.plans.pop().step
+        self.plans.append(Plan(step, strategy, steps_per_round, reason))
 
     def note(self, kind: str, worker: int | None, detail: str) -> None:
         self.events.append(Event(self.clock(), self.rounds, kind, worker, detail))

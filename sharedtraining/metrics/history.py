@@ -12,11 +12,14 @@ WORKER_PHASES = ("data", "compute", "encode", "wait", "apply")
 class Span:
     """Sums over consecutive rounds, the last of which ended `end` seconds into the fit.
 
-    `threshold` and `density` are summed over `messages`. `worker_seconds` holds each worker's time in each phase.
+    `threshold` and `density` are summed over `messages`, and `scale`, the tensors' mean update scale, over `rounds`.
+    `worker_seconds` holds each worker's time in each phase.
     """
 
     end: float = 0.0
     rounds: int = 0
+    steps: int = 0
+    scale: float = 0.0
     examples: int = 0
     loss_sum: float = 0.0
     bytes: int = 0
@@ -34,7 +37,7 @@ class Span:
 
     def absorb(self, later: "Span") -> "Span":
         self.end = later.end
-        for name in ("rounds", "examples", "loss_sum", "bytes", "messages", "threshold", "density"):
+        for name in ("rounds", "steps", "scale", "examples", "loss_sum", "bytes", "messages", "threshold", "density"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         for worker, seconds in later.worker_seconds.items():
             self.worker_seconds[worker] = self.worker_seconds.get(worker, 0) + seconds

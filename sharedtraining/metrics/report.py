@@ -1,6 +1,7 @@
 """A fit's statistics as one self-contained page, and as a table."""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
@@ -14,9 +15,9 @@ _TIMELINE_BLOCKS = 4000
 _ADVICE = {
     "data": "Reading and transforming batches takes most of it: a cheaper transform would help.",
     "compute": "The model itself takes most of it, so the network is not the limit.",
-    "encode": "Encoding takes most of it: larger batches, or steps_per_round above 1, would help.",
+    "encode": "Encoding takes most of it: larger batches, or a larger steps_per_round, would help.",
     "wait": "Waiting for the network or a slower worker takes most of it: try larger batches or steps_per_round.",
-    "apply": "Applying updates takes most of it: larger batches, or steps_per_round above 1, would help.",
+    "apply": "Applying updates takes most of it: larger batches, or a larger steps_per_round, would help.",
 }
 _STYLE = """
 .st-report{font:14px/1.45 system-ui,sans-serif;color:#1c2530;background:#fff;max-width:1080px;margin:auto;padding:16px}
@@ -51,7 +52,9 @@ def table(stats: FitFigures) -> str:
     text, rounds = io.StringIO(), 0
     writer = csv.writer(text)
     phases = [f"{phase}_seconds" for phase in WORKER_PHASES]
-    writer.writerow(["seconds", "round", "examples", "loss", "bytes", "threshold", "density", *phases])
+    writer.writerow(
+        ["seconds", "round", "examples", "loss", "bytes", "threshold", "density", *phases, "steps", "scale"]
+    )
     for span in stats.history.spans:
         rounds += span.rounds
         means = [
@@ -61,7 +64,15 @@ def table(stats: FitFigures) -> str:
             span.density / (span.messages or 1),
         ]
         writer.writerow(
-            [span.end, rounds, span.examples, *means, *map(sum, zip(*span.worker_seconds.values(), strict=True))]
+            [
+                span.end,
+                rounds,
+                span.examples,
+                *means,
+                *map(sum, zip(*span.worker_seconds.values(), strict=True)),
+                span.steps,
+                span.scale / span.rounds,
+            ]
         )
     return text.getvalue()
 
@@ -124,6 +135,8 @@ def _charts(stats: FitFigures) -> list[str]:
         over_time("kB a round", lambda span: span.bytes / span.rounds / 1e3, skip=1),
         over_time("Threshold", lambda span: span.threshold / span.messages),
         over_time("Entries sent in %", lambda span: 100 * span.density / span.messages),
+        over_time("Update scale", lambda span: span.scale / span.rounds),
+        over_time("Steps a round", lambda span: span.steps / span.rounds),
         over_time("Milliseconds a round", lambda s: 1e3 * max(map(sum, s.worker_seconds.values())) / s.rounds, skip=1),
     ]
 
@@ -139,7 +152,9 @@ def _tables(stats: FitFigures) -> list[str]:
         ]
         for worker, phases in stats.worker_seconds.items()
     )
+    plans = (dataclasses.astuple(plan) for plan in stats.plans[-_SHOWN_EVENTS:])
     tables = [
+        _table("What the workers exchanged", ["from step", "strategy", "steps a round", "why"], plans),
         _table("Driver, seconds", list(stats.phase_seconds), [list(stats.phase_seconds.values())]),
         _table("Workers, seconds", ["worker", "host", "examples", "load", *WORKER_PHASES], workers),
     ]

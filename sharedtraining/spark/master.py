@@ -4,6 +4,7 @@ import abc
 import contextlib
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from pyspark.sql import SparkSession
 
@@ -60,9 +61,8 @@ class TrainingMaster(abc.ABC):
         if not (self.repartitioner is None or callable(self.repartitioner)):
             raise TypeError("repartitioner must be a function of (data, min_per_worker, num_workers)")
 
-    @property
     @abc.abstractmethod
-    def strategy(self) -> Strategy:
+    def strategy(self, spark: SparkSession) -> Strategy:
         """What the workers send each other."""
 
     def execute_training(
@@ -105,23 +105,31 @@ class TrainingMaster(abc.ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class SharedTrainingMaster(TrainingMaster):
-    """Trains with threshold-encoded gradient sharing.
+    """Trains with threshold-encoded sharing of updates, or with rounded gradients where the link has room for those.
+
+    Setting `threshold_algorithm`, `residual_post_processor` or a number of `steps_per_round` asks for updates.
 
     Attributes:
         threshold_algorithm: Chooses which entries of an update are sent.
         residual_post_processor: Limits what is held back. By default nothing is ever discarded.
         compression: False averages whole gradients at every step, as DistributedDataParallel does.
-        steps_per_round: The optimizer steps between two exchanges of updates.
+        steps_per_round: The optimizer steps between two exchanges of updates; "auto" weighs a round's cost.
+        adaptive: Whether that cost is measured, or estimated so that equal runs give equal weights. By default it is
+            measured, except under a local master.
     """
 
     threshold_algorithm: ThresholdAlgorithm = field(default_factory=TargetSparsityThreshold)
     residual_post_processor: ResidualClipping | None = None
     compression: bool = True
-    steps_per_round: int = 1
+    steps_per_round: int | Literal["auto"] = "auto"
+    adaptive: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_count("steps_per_round", self.steps_per_round)
+        if self.steps_per_round != "auto":
+            require_count('steps_per_round, unless it is "auto",', self.steps_per_round)
+        if not isinstance(self.adaptive, bool | None):
+            raise TypeError(f"adaptive must be True, False or None, not {self.adaptive!r}")
         if isinstance(self.threshold_algorithm, type) or not isinstance(self.threshold_algorithm, ThresholdAlgorithm):
             raise TypeError(
                 f"threshold_algorithm must be a policy such as AdaptiveThreshold(), not {self.threshold_algorithm!r}. "
@@ -130,11 +138,11 @@ class SharedTrainingMaster(TrainingMaster):
         if not isinstance(self.residual_post_processor, ResidualClipping | None):
             raise TypeError("residual_post_processor must be a ResidualClipping or None")
 
-    @property
-    def strategy(self) -> Strategy:
+    def strategy(self, spark: SparkSession) -> Strategy:
         if not self.compression:
             return GradientExchange()
-        return ThresholdSharing(self.threshold_algorithm, self.residual_post_processor, self.steps_per_round)
+        adaptive = not cluster.is_local(spark) if self.adaptive is None else self.adaptive
+        return ThresholdSharing(self.threshold_algorithm, self.residual_post_processor, self.steps_per_round, adaptive)
 
 
 @dataclass(frozen=True)
@@ -153,6 +161,5 @@ class ParameterAveragingTrainingMaster(TrainingMaster):
         super().__post_init__()
         require_count("averaging_frequency", self.averaging_frequency)
 
-    @property
-    def strategy(self) -> Strategy:
+    def strategy(self, spark: SparkSession) -> Strategy:
         return ParameterAveraging(self.averaging_frequency, self.average_optimizer_state)

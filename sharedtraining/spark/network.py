@@ -132,7 +132,7 @@ class SparkNetwork(SparkPredictor):
             checkpoints,
         )
         feeds = feed, validation_feed if validation_transform else None
-        coordinator = Coordinator(spec, master.strategy, config, *feeds)
+        coordinator = Coordinator(spec, master.strategy(self.spark), config, *feeds)
         self._interrupted, stats = None, coordinator.stats
         try:
             with translated(), coordinator:

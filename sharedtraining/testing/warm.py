@@ -6,6 +6,7 @@ import torch
 from sharedtraining.data.spool import Spool
 from sharedtraining.encoding.encoder import Encoder
 from sharedtraining.encoding.message import Message
+from sharedtraining.encoding.rounding import Rounded
 from sharedtraining.encoding.thresholds import TargetSparsityThreshold
 
 torch.set_num_threads(1)
@@ -15,3 +16,4 @@ with Spool() as spool:
 weights, bounds = np.ones(64, np.float32), np.array([0, 64])
 wire = Encoder(weights, 0 * weights, bounds, TargetSparsityThreshold()).encode(0).to_bytes(bounds)
 Message.from_bytes(wire, bounds).add_to(weights, 1.0)
+Rounded.of(weights, 0).values()

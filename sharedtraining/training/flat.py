@@ -1,6 +1,6 @@
 """Lays tensors end to end in flat buffers, one for each dtype, so that one kernel call covers a whole model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -22,14 +22,14 @@ class FlatWeights:
         views: By name, a view shaped like each tensor. `parameters` is the number of their entries.
     """
 
-    def __init__(self, like: Mapping[str, torch.Tensor], device: str = "cpu"):
+    def __init__(self, like: Mapping[str, torch.Tensor], device: str = "cpu", alignment: int = _ALIGNMENT):
         self.buffers: list[torch.Tensor] = []
         self.bounds: list[np.ndarray] = []
         self.segments: list[dict[str, int]] = []
         self.views: dict[str, torch.Tensor] = {}
         for dtype in dict.fromkeys(tensor.dtype for tensor in like.values()):
             members = {name: tensor for name, tensor in like.items() if tensor.dtype == dtype}
-            bounds = np.cumsum([0, *(t.numel() + -t.numel() % _ALIGNMENT for t in members.values())])
+            bounds = np.cumsum([0, *(t.numel() + -t.numel() % alignment for t in members.values())])
             buffer = (
                 _zeros(bounds[-1], dtype) if device == "cpu" else torch.zeros(bounds[-1], dtype=dtype, device=device)
             )
@@ -42,6 +42,14 @@ class FlatWeights:
         self.arrays: list[Buffer] = [buffer.numpy() if device == "cpu" else buffer for buffer in self.buffers]
         self.parameters = sum(view.numel() for view in self.views.values())
 
+    def views_of(self, buffers: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """As `views`, of other buffers that are laid out like these."""
+        return {
+            name: buffer.as_strided(self.views[name].shape, self.views[name].stride(), buffer.storage_offset() + start)
+            for buffer, bounds, names in zip(buffers, self.bounds, self.segments, strict=True)
+            for name, start in zip(names, bounds.tolist(), strict=False)
+        }
+
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
         for name, view in self.views.items():
             view.copy_(values[name].detach())
@@ -51,10 +59,6 @@ class FlatWeights:
         for view, factor in zip(self.views.values(), factors.tolist(), strict=True):
             if factor != 1:
                 view.mul_(factor)
-
-    def by_buffer(self, values: np.ndarray) -> list[np.ndarray]:
-        """Cut a value for each tensor into those of each buffer."""
-        return [values] if len(self.buffers) == 1 else np.split(values, np.cumsum(list(map(len, self.segments)))[:-1])
 
     def copy_from(self, other: "FlatWeights") -> None:
         for own, theirs in zip(self.buffers, other.buffers, strict=True):

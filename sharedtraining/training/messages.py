@@ -2,7 +2,8 @@
 
 After its Hello, a worker is sent Prepare and answers Ready. From then on the coordinator leads. It sends Load, and
 then Train, which starts a run of rounds: in each, every worker sends an Update and gets the Round's answer. Between two
-runs it may send ReportRequest, Validate or Load. Only Update and Round travel by the transport's topology.
+runs it may send Average, ReportRequest, Validate, Switch or Load. Update and Round are the heads of a round, whose
+shares and merged slices are the strategy's.
 """
 
 import msgspec
@@ -12,7 +13,9 @@ from sharedtraining.coordination.messages import Message
 from sharedtraining.metrics.loss import LossSum
 from sharedtraining.training.serialization import Packed
 from sharedtraining.training.strategies.base import RoundConfig
-from sharedtraining.training.strategies.choice import Choice, Payload
+from sharedtraining.training.strategies.choice import Choice
+from sharedtraining.training.strategies.costs import StepShape
+from sharedtraining.training.strategies.update_scale import Measurement
 
 
 class Epoch(msgspec.Struct, array_like=True):
@@ -51,25 +54,37 @@ class Load(Message):
     strategy: Choice
 
 
+class Switch(Message):
+    """Go on with another strategy, from the present weights unless there are `tensors`."""
+
+    strategy: Choice
+    tensors: Packed | None
+
+
 class Batches(Message):
-    """When the coordinator holds the data: by step of an epoch, its batches as lists of `(field, slot, column)`."""
+    """When the coordinator holds the data: by step of an epoch, its batches as lists of `(field, slot, column)`.
+
+    `end` is the number of the epoch's steps, once that is known.
+    """
 
     epoch: int
     steps: dict[int, list[list[tuple[str, int | str | None, np.ndarray]]]]
+    end: int | None
 
 
 class RoundOrder(msgspec.Struct, array_like=True):
-    """What every worker does in one round: steps, then its Update, then more steps while that travels.
+    """What every worker does in one round: steps, and then its Update.
 
     Attributes:
-        before: For each step before the Update, how often the scheduler must have stepped by then; `after` likewise.
+        steps: For each step, how often the scheduler must have stepped by then.
+        loss_limit: For the divergence guard.
         buffer_source: The worker whose buffers all others take.
         backup: Whether it also sends the buffers that only the coordinator needs, in case all workers are lost.
     """
 
     config: RoundConfig
-    before: list[int]
-    after: list[int]
+    steps: list[int]
+    loss_limit: float | None
     buffer_source: int | None
     backup: bool
 
@@ -91,6 +106,9 @@ class WorkerStats(msgspec.Struct, array_like=True):
         loss_sum: The sum of the losses of `loss_count` labels.
         cursor: Its place in the epoch's order; 0 if it had no examples.
         micros: Its microseconds in each of WORKER_PHASES.
+        optimizer_micros: The part of its computing that the optimizer took.
+        is_over_limit: Whether it ended the round for the divergence guard.
+        shape: What its step was like, if that was its first.
         trains_more: Whether the user's code has unfrozen a parameter, or added a group to the optimizer.
     """
 
@@ -104,27 +122,45 @@ class WorkerStats(msgspec.Struct, array_like=True):
     threshold: float = 0.0
     density: float = 0.0
     trains_more: bool = False
+    optimizer_micros: int = 0
+    is_over_limit: bool = False
+    shape: StepShape | None = None
 
     @property
     def loss(self) -> float:
         return self.loss_sum / (self.loss_count or 1)
 
+    @property
+    def step_seconds(self) -> float:
+        """Of one step, its data included. `round_seconds` are those of the exchange."""
+        return sum(self.micros[:2]) * 1e-6 / (self.steps or 1)
+
+    @property
+    def round_seconds(self) -> float:
+        return sum(self.micros[2:]) * 1e-6
+
 
 class Update(Message):
-    """From one worker, or from several that a relay has combined. `payload` is None if none of them has trained."""
+    """A worker's head of a round. `note` is for the strategy."""
 
-    stats: list[WorkerStats]
-    payload: Payload | None
+    stats: WorkerStats
+    note: Measurement | None
     buffers: Packed | None
     backup: Packed | None
 
 
 class Round(Message):
-    """The strategy's answer, the buffers that have changed, and the next round's order unless this run is over."""
+    """The strategy's note, the buffers that have changed, and the next round's order unless this run is over."""
 
-    payload: Payload
+    note: np.ndarray | None
     buffers: Packed | None
     order: RoundOrder | None
+
+
+class Average(Message):
+    """Starts a round that finds the mean of the workers' weights, and is both its heads. Workers keep that mean."""
+
+    config: RoundConfig
 
 
 class ReportRequest(Message):
@@ -136,19 +172,15 @@ class ReportRequest(Message):
 
 
 class Report(Message):
-    """The checksum of the shared weights, the tensors that training has changed, and perhaps the TrainingState.
-
-    `unsent` is the work in these tensors that no Update has told of yet.
-    """
+    """The checksum of the shared weights, the tensors that training has changed, and perhaps the TrainingState."""
 
     checksum: int
     tensors: Packed
     state: Packed | None
-    unsent: WorkerStats
 
 
 class Validate(Message):
-    """Score the held-out examples with these tensors."""
+    """Score the held-out examples with these tensors, and otherwise the latest Average or the worker's own."""
 
     tensors: Packed
 

@@ -43,9 +43,26 @@ class TrainingSpec:
     def optimizers(self) -> Optimizers:
         return Optimizers(self.optimizer, self.scheduler)
 
-    def clone(self) -> "TrainingSpec":
-        """A copy of all its objects, whose optimizers have no state yet."""
-        return pickling.clone(self, self.model_state(), lambda tensor: tensor.to("cpu", copy=True), compiled=False)
+    def clone(self, shares_frozen: bool = False) -> "TrainingSpec":
+        """A copy of all its objects, whose optimizers have no state yet. It may share the memory of `frozen` ones."""
+        shared = {tensor.data_ptr() for tensor in self.frozen().values()} if shares_frozen else set()
+        return pickling.clone(
+            self,
+            self.model_state(),
+            lambda t: t.to("cpu", copy=t.is_sparse or t.data_ptr() not in shared),
+            compiled=False,
+        )
+
+    def frozen(self) -> dict[str, Tensor]:
+        """The parameters that no optimizer holds, and that need no gradient."""
+        trained, tensors = self.trained(), self.model_state().tensors().items()
+        parameters = {name: t for name, t in tensors if isinstance(t, torch.nn.Parameter) and not t.is_sparse}
+        held = set(map(id, self.optimizers().parameters()))
+        return {
+            name: t
+            for name, t in parameters.items()
+            if name not in trained and not t.requires_grad and id(t) not in held
+        }
 
     def trained(self) -> dict[str, Tensor]:
         """The tensors that hold the parameters which the optimizers change."""

@@ -23,10 +23,11 @@ class DisconnectedError(ConnectionError):
 class Client:
     """Connects when made, or raises UnreachableError. Used from one thread.
 
-    Unless it is lent a `context`, it has an I/O thread of its own.
+    Unless it is lent a `context`, it has an I/O thread of its own. One that does not `wait` for the connection queues
+    what is sent, and `read` notes when it `is_connected`.
     """
 
-    def __init__(self, endpoint: Endpoint, context: zmq.Context | None = None):
+    def __init__(self, endpoint: Endpoint, context: zmq.Context | None = None, wait: bool = True):
         self._address = f"ipc://{endpoint.path}" if endpoint.path else f"tcp://{endpoint.host}:{endpoint.port}"
         self._own_context = context is None
         self._context = context = context or zmq.Context()
@@ -37,8 +38,11 @@ class Client:
         self._events = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self.sockets = (self._socket, self._events)
         self._polled = [(socket, int(zmq.POLLIN)) for socket in self.sockets]
+        self.is_connected = False
         try:
-            self._connect(endpoint.config.connect_timeout)
+            self._socket.connect(self._address)
+            if wait:
+                self._await_handshake(endpoint.config.connect_timeout)
         except BaseException:
             self.close(0)
             raise
@@ -76,16 +80,21 @@ class Client:
 
     def read(self, ready: Container[object]) -> Parts:
         """For a caller that polls `sockets` itself: a message, or no parts if there is none, or DisconnectedError."""
-        if self._socket in ready:
+        if not self.is_connected and self._events in ready:
+            self._read_event()
+        elif self._socket in ready:
             return receive_parts(self._socket)[0]  # The server's probes have no parts.
-        if self._events in ready:
+        elif self._events in ready:
             raise DisconnectedError(f"lost the connection to {self._address}")
         return []
 
-    def _connect(self, timeout: float) -> None:
-        self._socket.connect(self._address)
+    def _await_handshake(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while (wait := deadline - time.monotonic()) > 0 and self._events.poll(round(1000 * wait)):
-            if np.frombuffer(self._events.recv_multipart()[0], np.uint16, 1)[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                return
-        raise UnreachableError(f"no answer from {self._address} within {timeout:g} s")
+        while not self.is_connected:
+            if (wait := deadline - time.monotonic()) <= 0 or not self._events.poll(round(1000 * wait)):
+                raise UnreachableError(f"no answer from {self._address} within {timeout:g} s")
+            self._read_event()
+
+    def _read_event(self) -> None:
+        event = np.frombuffer(self._events.recv_multipart()[0], np.uint16, 1)[0]
+        self.is_connected = bool(event == zmq.EVENT_HANDSHAKE_SUCCEEDED)

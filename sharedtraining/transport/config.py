@@ -5,18 +5,16 @@ from dataclasses import dataclass
 
 from sharedtraining.errors import require_count, require_positive
 
-_LARGEST_STAR = 8
-
 
 @dataclass(frozen=True)
 class TransportConfig:
     """Network settings. The defaults suit a cluster whose executors reach the driver as Spark itself does.
 
     Attributes:
-        topology: "star", "mesh" or "multicast". By default a star for up to 8 workers, and a mesh for more.
+        topology: "star", "mesh" or "multicast". By default a mesh, and a star where workers cannot reach each other.
         controller_address: The name or IP address at which executors reach the driver.
         network_mask: Or a network such as "10.1.0.0/16", to use the driver's address in it.
-        port: A port, or an inclusive `(first, last)` range. By default any free port. A mesh's relays use it too.
+        port: A port, or an inclusive `(first, last)` range. By default any free port. Workers in a mesh use it too.
         connect_timeout: Seconds for which a worker tries to reach the coordinator.
         heartbeat_timeout: Seconds after which a frozen or cut-off process is dropped. Heartbeats are answered by a
             thread of their own, so a slow step does not count.
@@ -60,9 +58,6 @@ class TransportConfig:
                 raise ValueError(f"network_mask must look like '10.1.0.0/16': {error}") from None
         if not self.ports or self.ports.start < 0 or self.ports.stop > 65536:
             raise ValueError(f"port must be a port number or a (first, last) range of them, not {self.port!r}")
-
-    def topology_for(self, workers: int) -> str:
-        return self.topology or ("star" if workers <= _LARGEST_STAR else "mesh")
 
     @property
     def ports(self) -> range:

@@ -1,7 +1,7 @@
 """The first part of every message between a Fanout and its Routes. `calls` uses DIRECT and multicast's tags too."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -9,18 +9,25 @@ import numpy as np
 
 from sharedtraining.transport.framing import Parts
 
+HEAD = 2**32
+"""In a bundle, the key of the head. A slice's key is its number."""
+
 
 class Tag(IntEnum):
     DIRECT = auto()  # Between the coordinator and one worker, whatever the topology.
-    UP = auto()  # A round's contribution. `numbers`: the bytes relayed on its way, then the ranks that it covers.
-    DOWN = auto()  # A round's answer.
-    TURN = auto()  # The call for a dense contribution.
-    INTRO = auto()  # `numbers`: a new worker's relay IP address and port, or 0; whether it has joined the group.
-    PLACE = auto()  # `numbers`: the worker's rank, its parent's IP address and port or 0, then its children's ranks.
-    PLACED = auto()  # The answer to PLACE.
-    ORPHANED = auto()  # The parent cannot be reached.
-    ADOPTED = auto()  # From now on the coordinator is the parent.
-    DISOWN = auto()  # `numbers`: a child's rank, to wait for no longer.
+    INTRO = auto()  # `numbers`: a new worker's IP address and port, or 0; whether it has joined the multicast group.
+    PLACE = (
+        auto()
+    )  # `numbers`: the arrangement's number, the rank, the count of workers, each owner's address and port.
+    TURN = auto()  # The call for a dense share.
+    SHARE = auto()  # To a slice's owner. `numbers`: the sender's rank.
+    SHARES = auto()  # A bundle to the coordinator: a worker's head, and its shares.
+    MERGED = auto()  # A bundle to the coordinator: a worker's head, and the merged slice if it owns one.
+    SLICES = auto()  # A bundle of merged slices, from their owner or in answer to LACKS.
+    DOWN = auto()  # A bundle that ends the round: the coordinator's head, and any slices that it passes on.
+    BROKEN = auto()  # `numbers`: the arrangement, an owner's address and port, whether the link to it never stood.
+    STAND_IN = auto()  # From this round on, shares go to the coordinator. `numbers`: the slices that it lacks.
+    LACKS = auto()  # `numbers`: the slices of a finished round that a worker still waits for.
     CAST = auto()  # A message went out by multicast. `numbers`: its count of datagrams, and for a request its caller.
     MISSED = auto()  # `numbers`: the datagrams that did not arrive.
     REPAIR = auto()  # `numbers`: which datagrams' contents the parts are.
@@ -42,3 +49,16 @@ _TAGS = {int(tag): tag for tag in Tag}
 def unwrap(message: Parts) -> tuple[Envelope, Parts]:
     tag, round_, *numbers = message[0].view("<u8").tolist()
     return Envelope(_TAGS[tag], round_, numbers), message[1:]
+
+
+def bundle(tag: Tag, round_: int, pieces: Mapping[int, Parts], traffic: int = 0) -> Parts:
+    """Several messages as one. `numbers`: the sender's `traffic` with other workers, then each key and its parts."""
+    sizes = [number for key, parts in pieces.items() for number in (key, len(parts))]
+    return Envelope(tag, round_, [traffic, *sizes]).around([part for parts in pieces.values() for part in parts])
+
+
+def unbundle(envelope: Envelope, parts: Parts) -> dict[int, Parts]:
+    pieces, start = {}, 0
+    for key, size in zip(envelope.numbers[1::2], envelope.numbers[2::2], strict=True):
+        pieces[key], start = parts[start : start + size], start + size
+    return pieces

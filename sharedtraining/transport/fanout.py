@@ -1,9 +1,14 @@
-"""The coordinator's side of a round: collect every worker's contribution once, and get one answer to all of them.
+"""The coordinator's side of a round: merge what every worker sends, and get the result to all of them.
 
-All three topologies are a tree whose root is the coordinator. In a star and under multicast it has one level. Workers
-are ranked so that a parent comes before its children. Every worker also keeps its own connection to the coordinator,
-which carries direct messages and tells of its death. The coordinator alone changes the tree: it adopts the children of
-a relay that is lost.
+A worker sends a *head*, which only the coordinator reads, and one *share* of each *slice*. The shares of a slice are
+merged by its owner. The round's answer is the coordinator's own head and the merged slices.
+
+- In a star and under multicast there is one slice, and the coordinator owns it.
+- In a mesh the workers own a slice each, as in all-reduce. An owner sends its merged slice to all workers and to the
+  coordinator, whose link so carries one model's worth whatever their number.
+
+When a mesh loses a worker or a link, the coordinator merges the slices that it lacks, until the workers are arranged
+anew. Its version of a slice is the one that counts, so all workers get the same answer.
 """
 
 import ipaddress
@@ -13,14 +18,18 @@ from dataclasses import dataclass, field
 
 from sharedtraining.transport import multicast
 from sharedtraining.transport.addresses import route_to
-from sharedtraining.transport.envelope import Envelope, Tag, unwrap
+from sharedtraining.transport.envelope import HEAD, Envelope, Tag, bundle, unbundle, unwrap
 from sharedtraining.transport.framing import Parts
 from sharedtraining.transport.server import Peer, Server
 from sharedtraining.transport.sockets import Endpoint
 
 log = logging.getLogger("sharedtraining")
 
-FAN_OUT = 4
+# Every worker keeps a connection to every owner.
+MOST_OWNERS = 32
+
+Merge = Callable[[int, Iterable[Parts]], Parts]
+"""Given a slice's number and its shares in order of rank, gives the merged slice."""
 
 
 @dataclass(frozen=True)
@@ -34,41 +43,47 @@ class RouteEndpoint:
 
 @dataclass
 class _Node:
-    """`parent` is a rank, or None for the coordinator."""
+    """A worker, with the head and the shares that it has sent in this round."""
 
     peer: Peer
-    parent: int | None = None
-    placed: bool = False
     alive: bool = True
-    contribution: tuple[Sequence[int], Parts] | None = None
+    head: Parts | None = None
+    shares: dict[int, Parts] | None = None
 
 
 class Fanout:
-    """Serves one launch of workers. Its waits call `poll`, which must call `receive` and may raise."""
+    """Serves one launch of workers. Its waits call `poll`, which must call `receive` and may raise.
 
-    def __init__(self, server: Server, workers: int):
+    Attributes:
+        slices: Their number in the coming rounds.
+        needs_arranging: Whether a mesh has lost a worker or a link, and the coordinator stands in for the owners.
+    """
+
+    def __init__(self, server: Server, topology: str):
         self._server, self.config = server, server.endpoint.config
-        self.endpoint = RouteEndpoint(server.endpoint, self.config.topology_for(workers), multicast.new_key())
+        self.endpoint = RouteEndpoint(server.endpoint, topology, multicast.new_key())
+        self.slices, self.needs_arranging = 1, False
         self._multicast: multicast.Sender | None = None
-        self._relays: dict[Peer, Sequence[int]] = {}
+        self._addresses: dict[Peer, Sequence[int]] = {}
         self._listeners: set[Peer] = set()
-        self._nodes: list[_Node] = []
-        self._ranks: dict[Peer, int] = {}
-        self._round, self._warned = 1, False
-        self._answer: Parts = []
+        self._nodes: dict[Peer, _Node] = {}
+        self._owners: list[Peer] = []
+        self._merged: dict[int, Parts] = {}
+        self._published: Sequence[Parts] = []
+        self._round, self._arranged, self._may_mesh, self._warned = 1, 0, topology == "mesh", False
         self._counted = (server.received, server.sent)
-        self._relayed = self._heard = 0
+        self._between_workers = self._heard = 0
 
     def close(self) -> None:
         if self._multicast is not None:
             self._multicast.close()
 
-    def take_traffic(self) -> tuple[int, int]:
-        """The bytes that all workers have sent, and received, since the last call."""
+    def take_traffic(self) -> tuple[int, int, int]:
+        """Since the last call: the bytes that all workers have sent and received, and those on the driver's link."""
         (received, sent), self._counted = self._counted, (self._server.received, self._server.sent)
-        traffic = self._counted[0] - received + self._relayed, self._counted[1] - sent + self._relayed + self._heard
-        self._relayed = self._heard = 0
-        return traffic
+        up, down = self._counted[0] - received, self._counted[1] - sent
+        direct, heard, self._between_workers, self._heard = self._between_workers, self._heard, 0, 0
+        return up + direct, down + direct + heard * len(self._listeners), up + down + heard
 
     def send(self, peers: Iterable[Peer], message: Parts) -> None:
         self._server.send(peers, Envelope(Tag.DIRECT).around(message))
@@ -87,114 +102,124 @@ class Fanout:
         self._handle(peer, envelope, parts)
         return peer, []
 
-    def arrange(self, peers: Sequence[Peer], poll: Callable[[], object]) -> None:
-        """Make these the workers of the coming rounds, in this order. They must all be between rounds."""
-        if list(peers) == [node.peer for node in self._nodes]:
+    def arrange(self, peers: Sequence[Peer]) -> None:
+        """Make these the workers of the coming rounds, ranked in this order. No round may be under way."""
+        if list(peers) == list(self._nodes) and not self.needs_arranging:
             return
-        if self._answer:  # It may still be on its way down the old tree.
-            self._server.send([node.peer for node in self._nodes if node.parent is not None], self._answer)
-        self._nodes, self._ranks = [_Node(peer) for peer in peers], {peer: rank for rank, peer in enumerate(peers)}
-        children: list[list[int]] = [[] for _ in peers]
-        for rank, node in enumerate(self._nodes[FAN_OUT:], FAN_OUT):
-            if peers[parent := rank // FAN_OUT - 1] in self._relays:
-                node.parent = parent
-                children[parent].append(rank)
-        for rank, node in enumerate(self._nodes):
-            address = (0, 0) if node.parent is None else self._relays[peers[node.parent]]
-            self._tell(node, Envelope(Tag.PLACE, self._round, [rank, *address, *children[rank]]))
-        while any(node.alive and not node.placed for node in self._nodes):
-            poll()
+        owners = list(peers[:MOST_OWNERS]) if self._may_mesh and len(peers) > 1 else []
+        if not self._addresses.keys() >= set(owners):
+            owners = []
+            if self.config.topology == "mesh":
+                self._warn("a worker finds no free port to listen on")
+        self._nodes, self._owners = {peer: _Node(peer) for peer in peers}, owners
+        self.slices, self.needs_arranging, self._arranged = len(owners) or 1, False, self._arranged + 1
+        addresses = [number for owner in owners for number in self._addresses[owner]]
+        for rank, peer in enumerate(peers):
+            place = Envelope(Tag.PLACE, self._round, [self._arranged, rank, len(peers), *addresses])
+            self._server.send([peer], place.around())
 
-    def collect(self, poll: Callable[[], object], in_turn: bool) -> Iterator[Parts]:
-        """This round's contributions in order of rank, covering each living worker once. Each may stand for many."""
-        covered: set[int] = set()
-        for rank, node in enumerate(self._nodes):
-            if rank not in covered:
-                if in_turn:  # The next one sends while this one is merged.
-                    for called in [later for later in self._nodes[rank:] if later.parent is None][:2]:
-                        self._tell(called, Envelope(Tag.TURN, self._round))
-                while node.alive and node.contribution is None:
-                    poll()
-                if node.contribution is not None:
-                    (ranks, parts), node.contribution = node.contribution, None
-                    covered.update(ranks)
-                    yield parts
+    def collect(self, poll: Callable[[], object], merge: Merge, in_turn: bool) -> tuple[list[Parts], list[Parts]]:
+        """This round's heads in order of rank, and its merged slices.
 
-    def publish(self, answer: Callable[[Peer | None], Parts]) -> None:
-        """End the round. `answer(None)` serves everyone; `answer(peer)` may leave out what that peer knows."""
-        envelope = Envelope(Tag.DOWN, self._round)
-        roots = [node.peer for node in self._nodes if node.alive and node.parent is None]
-        if self.endpoint.topology == "mesh":
-            self._answer = envelope.around(answer(None))
-            self._server.send(roots, self._answer)
+        With `in_turn`, the workers of a star send one after another, so that few shares are in memory at a time.
+        """
+        nodes = list(self._nodes.values())
+        if self._owners:
+            while any(map(self._is_awaited, nodes)):
+                poll()
+            for index in set(range(self.slices)) - self._merged.keys():
+                self._merged[index] = merge(index, [node.shares[index] for node in nodes if node.shares])
         else:
-            if listeners := [peer for peer in roots if peer in self._listeners]:
-                self._cast(listeners, answer(None))
-            for peer in roots:
-                if peer not in self._listeners:
-                    self._server.send([peer], envelope.around(answer(peer)))
-        self._round += 1
-        for node in self._nodes:
-            node.contribution = None
+            self._merged[0] = merge(0, self._as_they_come(nodes, poll, in_turn))
+        return [node.head for node in nodes if node.head], [self._merged[index] for index in range(self.slices)]
 
-    def _cast(self, listeners: list[Peer], parts: Parts) -> None:
+    def publish(self, head: Parts, instead: Sequence[Parts] | None = None) -> None:
+        """End the round. Workers that asked not to gather the merged slices get these `instead`."""
+        self._published = instead or [self._merged[index] for index in range(self.slices)]
+        peers = [peer for peer, node in self._nodes.items() if node.alive]
+        if self._owners and not self.needs_arranging:
+            for index, owner in enumerate(self._owners if instead else ()):
+                self._server.send([owner], bundle(Tag.DOWN, self._round, {HEAD: head, index: self._published[index]}))
+            self._server.send(peers[self.slices if instead else 0 :], bundle(Tag.DOWN, self._round, {HEAD: head}))
+        else:
+            answer = bundle(Tag.DOWN, self._round, {HEAD: head} | dict(enumerate(self._published)))
+            if listeners := [peer for peer in peers if peer in self._listeners]:
+                self._cast(listeners, answer)
+            self._server.send([peer for peer in peers if peer not in self._listeners], answer)
+        self._round, self._merged = self._round + 1, {}
+        for node in self._nodes.values():
+            node.head = node.shares = None
+
+    def _is_awaited(self, node: _Node) -> bool:
+        needs_shares = self.needs_arranging or not self._owners
+        return node.alive and (node.shares if needs_shares else node.head) is None
+
+    def _as_they_come(self, nodes: list[_Node], poll: Callable[[], object], in_turn: bool) -> Iterator[Parts]:
+        for rank, node in enumerate(nodes):
+            if in_turn:  # The next one sends while this one is merged.
+                self._server.send(
+                    [own.peer for own in nodes[rank : rank + 2]], Envelope(Tag.TURN, self._round).around()
+                )
+            while self._is_awaited(node):
+                poll()
+            if node.shares:
+                yield node.shares.pop(0)
+
+    def _cast(self, listeners: list[Peer], answer: Parts) -> None:
         if self._multicast is None:
             interface = self.config.multicast_interface or route_to(self._server.endpoint.host)
             self._multicast = multicast.Sender(self.config, self.endpoint.multicast_key, interface)
-        datagrams, size = self._multicast.send(self._round, parts)
-        self._heard += size * len(listeners)
+        datagrams, size = self._multicast.send(self._round, answer)
+        self._heard += size
         self._server.send(listeners, Envelope(Tag.CAST, self._round, [datagrams]).around())
 
     def _handle(self, peer: Peer, envelope: Envelope, parts: Parts) -> None:
-        if envelope.tag is Tag.INTRO:
+        tag, is_current = envelope.tag, envelope.round == self._round
+        if tag is Tag.INTRO:
             *address, listens = envelope.numbers
             if address[1]:
-                self._relays[peer] = address
+                self._addresses[peer] = address
             if listens:
                 self._listeners.add(peer)
             elif self.endpoint.topology == "multicast":
-                self._fall_back("a worker cannot join the multicast group")
-        elif (rank := self._ranks.get(peer)) is None:
+                self._warn("a worker cannot join the multicast group")
+        elif (node := self._nodes.get(peer)) is None:
             return
-        elif envelope.tag is Tag.UP and envelope.round == self._round:
-            self._relayed += envelope.numbers[0]
-            self._nodes[rank].contribution = envelope.numbers[1:], parts
-        elif envelope.tag is Tag.PLACED:
-            self._nodes[rank].placed = True
-        elif envelope.tag is Tag.ORPHANED and (parent := self._nodes[rank].parent) is not None:
-            if not self._nodes[rank].placed:  # It never got through, so a firewall is in the way.
-                ip, port = self._relays.pop(self._nodes[parent].peer, (0, 0))
-                self._fall_back(f"a worker cannot reach its relay at {ipaddress.IPv4Address(ip)}:{port}")
-            self._adopt(rank)
-        elif envelope.tag is Tag.MISSED and envelope.round == self._round - 1 and self._multicast is not None:
+        elif tag in (Tag.MERGED, Tag.SHARES) and is_current:
+            pieces, self._between_workers = unbundle(envelope, parts), self._between_workers + envelope.numbers[0]
+            node.head = pieces.pop(HEAD)
+            if tag is Tag.MERGED:
+                self._merged |= pieces
+            else:
+                node.shares = pieces
+        elif tag is Tag.BROKEN and envelope.numbers[0] == self._arranged:
+            _, ip, port, never_connected = envelope.numbers
+            if never_connected and [ip, port] in self._addresses.values():  # Its owner lives, so it is a firewall.
+                self._may_mesh = False
+                self._warn(f"a worker cannot reach another at {ipaddress.IPv4Address(ip)}:{port}")
+            self._stand_in()
+        elif tag is Tag.LACKS and envelope.round == self._round - 1:
+            wanted = {index: self._published[index] for index in envelope.numbers}
+            self._server.send([peer], bundle(Tag.SLICES, envelope.round, wanted))
+        elif tag is Tag.MISSED and envelope.round == self._round - 1 and self._multicast is not None:
             self._server.send([peer], self._multicast.repair(peer, envelope))
             self._listeners -= self._multicast.deaf
 
-    def _fall_back(self, reason: str) -> None:
+    def _lose(self, peer: Peer) -> None:
+        self._addresses.pop(peer, None)
+        self._listeners.discard(peer)
+        if peer in self._nodes:
+            self._nodes[peer].alive = False
+            self._stand_in()
+
+    def _stand_in(self) -> None:
+        if self._owners and not self.needs_arranging:
+            self.needs_arranging, lacking = True, sorted(set(range(self.slices)) - self._merged.keys())
+            self._server.send(self._nodes, Envelope(Tag.STAND_IN, self._round, lacking).around())
+
+    def _warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
             log.warning(
                 "Training goes on over direct unicast connections to the coordinator where needed, as %s", reason
             )
-
-    def _lose(self, peer: Peer) -> None:
-        self._relays.pop(peer, None)
-        self._listeners.discard(peer)
-        if (lost := self._ranks.pop(peer, None)) is not None:
-            self._nodes[lost].alive = False
-            for rank, node in enumerate(self._nodes):
-                if node.parent is not None and lost in (rank, node.parent):
-                    self._adopt(rank)
-
-    def _adopt(self, rank: int) -> None:
-        """The worker sends its contribution again, in case the relay had not passed it on, and gets the last answer."""
-        node = self._nodes[rank]
-        if node.parent is not None:
-            self._tell(self._nodes[node.parent], Envelope(Tag.DISOWN, numbers=[rank]))
-        node.parent = None
-        self._tell(node, Envelope(Tag.ADOPTED))
-        if self._answer:
-            self._server.send([node.peer], self._answer)
-
-    def _tell(self, node: _Node, envelope: Envelope) -> None:
-        self._server.send([node.peer], envelope.around())

@@ -1,24 +1,46 @@
-"""A worker's side of a round: contribute, and wait for the answer. `fanout` describes the tree."""
+"""A worker's side of a round: contribute, and wait for the answer. `fanout` describes heads, shares and slices."""
 
 import contextlib
 import ipaddress
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Self
 
 import zmq
 
-from sharedtraining.transport.addresses import Address, route_to
-from sharedtraining.transport.client import Client, DisconnectedError, UnreachableError
-from sharedtraining.transport.envelope import Envelope, Tag, unwrap
-from sharedtraining.transport.fanout import RouteEndpoint
+from sharedtraining.transport.addresses import route_to
+from sharedtraining.transport.client import Client
+from sharedtraining.transport.envelope import HEAD, Envelope, Tag, bundle, unbundle, unwrap
+from sharedtraining.transport.fanout import Merge, RouteEndpoint
 from sharedtraining.transport.framing import Parts
+from sharedtraining.transport.mesh import Mesh, Owner
 from sharedtraining.transport.multicast import Receiver
-from sharedtraining.transport.server import Peer, Server
-from sharedtraining.transport.sockets import Keys
+from sharedtraining.transport.server import Peer
 
-Merge = Callable[[list[Parts]], Parts]
-"""Makes one contribution out of a relay's own and its children's."""
+_READABLE = int(zmq.POLLIN)
+
+
+@dataclass
+class _Round:
+    """What this worker has sent in a round, and what it has been sent.
+
+    Attributes:
+        arrived: By rank, the shares of the slice that it owns, and `senders` the connections over which they came.
+        merged: The slices from their owners. `down` is the coordinator's answer, whose slices count before those.
+    """
+
+    head: Parts = field(default_factory=list)
+    shares: Sequence[Parts] = ()
+    is_sent: bool = False
+    gathers: bool = True
+    arrived: dict[int, Parts] = field(default_factory=dict)
+    senders: list[Peer] = field(default_factory=list)
+    merged: dict[int, Parts] = field(default_factory=dict)
+    down: dict[int, Parts] = field(default_factory=dict)
+
+    def lacking(self) -> list[int]:
+        return [index for index in range(len(self.shares)) if index not in self.merged and index not in self.down]
 
 
 class Route:
@@ -28,137 +50,143 @@ class Route:
     """
 
     def __init__(self, endpoint: RouteEndpoint, on_direct: Callable[[Parts], None]):
-        self._endpoint, self._key, self._on_direct = endpoint.endpoint, endpoint.multicast_key, on_direct
-        self._coordinator = Client(self._endpoint)
-        self._parent: Client | None = None
-        self._relay: Server | None = None
+        self._key, self._on_direct = endpoint.multicast_key, on_direct
+        self._coordinator = Client(endpoint.endpoint)
+        self._mesh: Mesh | None = None
         self._group: Receiver | None = None
-        self._children: dict[int, Peer | None] = {}
-        self._arrived: dict[int, tuple[Sequence[int], Parts]] = {}
-        self._unanswered: Parts = []
-        self._answer: Parts | None = None
-        self._rank = self._round = self._turn = self._counted = 0
-        config, ip = self._endpoint.config, route_to(self._endpoint.host)
-        with contextlib.suppress(OSError):  # The coordinator then serves directly whoever would have depended on these.
+        self._owners: list[Owner] = []
+        self._rounds: defaultdict[int, _Round] = defaultdict(_Round)  # Another worker may be a round ahead.
+        self._stand_in: Envelope | None = None
+        self._arrangement = self._rank = self._workers = self._round = self._turn = 0
+        ip = route_to(endpoint.endpoint.host)
+        with contextlib.suppress(OSError):  # The coordinator then serves the workers directly.
             if endpoint.topology == "mesh":
-                self._relay = Server(
-                    Address(ip, ip), config, Keys(self._endpoint.client_keys, self._endpoint.client_keys)
-                )
+                self._mesh = Mesh(endpoint.endpoint, ip)
             elif endpoint.topology == "multicast":
-                self._group = Receiver(config, ip)
+                self._group = Receiver(endpoint.endpoint.config, ip)
                 self._group.inbox(self._key)
-        port = self._relay.endpoint.port if self._relay else 0
-        self._tell(
-            Envelope(
-                Tag.INTRO, numbers=[int(ipaddress.IPv4Address(ip)), port, bool(self._group and self._group.has_joined)]
-            )
-        )
+        port, listens = self._mesh.server.endpoint.port if self._mesh else 0, self._group and self._group.has_joined
+        self._tell(Envelope(Tag.INTRO, numbers=[int(ipaddress.IPv4Address(ip)), port, bool(listens)]))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for end in (self._coordinator, self._parent, self._relay, self._group):
+        for end in (self._coordinator, self._mesh, self._group):
             if end is not None:
                 end.close()
+
+    @property
+    def slices(self) -> int:
+        """Their number in the coming round."""
+        return len(self._owners) or 1
 
     def send(self, message: Parts) -> None:
         self._coordinator.send(Envelope(Tag.DIRECT).around(message))
 
-    def contribute(self, parts: Parts, merge: Merge, in_turn: bool) -> None:
-        """Send this round's contribution on its way. A relay first waits for its children's."""
-        while not self._children.keys() <= self._arrived.keys():
-            self.wait()
-        below = [self._arrived[rank] for rank in self._children]
-        relayed, ranks = sum(numbers[0] for numbers, _ in below), [rank for numbers, _ in below for rank in numbers[1:]]
-        parts = merge([parts, *(theirs for _, theirs in below)]) if below else parts
-        self._arrived = {}
-        while in_turn and self._parent is None and self._turn < self._round:
-            self.wait()
-        if self._relay is not None:
-            counted, self._counted = self._counted, self._relay.sent + self._relay.received
-            relayed += self._counted - counted
-        self._unanswered = Envelope(Tag.UP, self._round, [relayed, self._rank, *ranks]).around(parts)
-        (self._parent or self._coordinator).send(self._unanswered)
+    def contribute(self, head: Parts, shares: Sequence[Parts], merge: Merge, in_turn: bool, gathers: bool) -> None:
+        """Send this round's head and shares on their way. An owner also waits for its slice's shares, and merges them.
 
-    def answer(self) -> Parts:
-        """Wait for this round's answer."""
-        while self._answer is None:
+        Unless the workers `gather` the merged slices, those go only to the coordinator, which answers with others.
+        """
+        now, rank, mesh = self._rounds[self._round], self._rank, self._mesh
+        now.head, now.shares, now.gathers = head, shares, gathers
+        if mesh and self._owners and not self._stand_in:
+            # Each worker starts with the owner after it, so that they do not all send to the same one at once.
+            for index in sorted(set(range(self.slices)) - {rank}, key=lambda own: (own - rank) % self.slices):
+                mesh.send(self._owners[index], Envelope(Tag.SHARE, self._round, [rank]).around(shares[index]))
+            while rank < self.slices and len(now.arrived) < self._workers - 1 and not self._stand_in:
+                self.wait()
+            if not self._stand_in:
+                own = {}
+                if rank < self.slices:
+                    now.arrived[rank] = shares[rank]
+                    own[rank] = merge(rank, map(now.arrived.pop, range(self._workers)))
+                self._coordinator.send(bundle(Tag.MERGED, self._round, {HEAD: head} | own, mesh.take_traffic()))
+                now.is_sent = True
+                self._pass_on(own if gathers else {})
+                return
+        while in_turn and not self._owners and self._turn < self._round:
             self.wait()
-        answer, self._answer = self._answer, None
-        return answer
+        self._send_shares()
+
+    def answer(self) -> tuple[Parts, list[Parts]]:
+        """Wait for this round's answer: the coordinator's head, and the slices."""
+        now = self._rounds[self._round]
+        while not now.down or now.lacking():
+            self.wait()
+        del self._rounds[self._round]
+        self._round, slices = self._round + 1, now.merged | now.down
+        return slices[HEAD], [slices[index] for index in range(len(now.shares))]
 
     def wait(self) -> None:
         """Deal with whatever comes next."""
-        if self._relay is None and self._group is None and self._parent is None:
-            self._from_above(self._coordinator.receive())
+        if self._mesh is None and self._group is None:
+            self._from_coordinator(self._coordinator.receive())
             return
-        ends = [end for end in (self._coordinator, self._parent, self._relay) if end is not None]
-        sockets = [socket for end in ends for socket in end.sockets] + (
-            [self._group.socket.fileno()] if self._group else []
-        )
-        ready = dict(zmq.zmq_poll([(socket, zmq.POLLIN) for socket in sockets]))
+        others = self._mesh.sockets if self._mesh else [self._group.socket.fileno()] if self._group else []
+        polled = [(socket, _READABLE) for socket in (*self._coordinator.sockets, *others)]
+        ready = dict(zmq.zmq_poll(polled, self._mesh.milliseconds_to_wait if self._mesh else -1))
         if self._group is not None:
             self._group.drain()
-        if self._relay is not None and not ready.keys().isdisjoint(self._relay.sockets):
-            self._from_below(self._relay.receive(0))
-        try:
-            message = self._parent and self._parent.read(ready)
-        except DisconnectedError:
-            self._leave_parent()
-            self._tell(Envelope(Tag.ORPHANED))
-        else:
-            if message := message or self._coordinator.read(ready):
-                self._from_above(message)
+        if self._mesh is not None:
+            self._from_workers(self._mesh, ready)
+        if message := self._coordinator.read(ready):
+            self._from_coordinator(message)
 
-    def _from_below(self, event: tuple[Peer, Parts | None] | None) -> None:
-        if event is not None and event[1] is not None:  # Of a child that is gone, the coordinator will tell.
-            envelope, parts = unwrap(event[1])
-            if envelope.tag is Tag.UP and envelope.round >= self._round and envelope.numbers[1] in self._children:
-                self._children[envelope.numbers[1]] = event[0]
-                self._arrived[envelope.numbers[1]] = envelope.numbers, parts
+    def _from_workers(self, mesh: Mesh, ready: dict) -> None:
+        for sender, message in mesh.read(ready):
+            envelope, parts = unwrap(message)
+            if envelope.round >= self._round and sender is not None:
+                self._rounds[envelope.round].arrived[envelope.numbers[0]] = parts
+                self._rounds[envelope.round].senders.append(sender)
+            elif envelope.round == self._round:
+                self._rounds[envelope.round].merged |= unbundle(envelope, parts)
+        while mesh.broken:
+            owner, never_connected = mesh.broken.popitem()
+            if owner in self._owners:
+                self._tell(Envelope(Tag.BROKEN, numbers=[self._arrangement, *owner, never_connected]))
 
-    def _from_above(self, message: Parts) -> None:
+    def _from_coordinator(self, message: Parts) -> None:
         envelope, parts = unwrap(message)
         match envelope.tag:
             case Tag.DIRECT:
                 self._on_direct(parts)
             case Tag.DOWN if envelope.round == self._round:
-                if self._relay is not None:
-                    self._relay.send(filter(None, self._children.values()), message)
-                self._finish(envelope.round, parts)
+                now = self._rounds[self._round]
+                now.down = unbundle(envelope, parts)
+                if not now.gathers and not self._stand_in and self._rank in now.down:
+                    self._pass_on({self._rank: now.down[self._rank]})
+            case Tag.SLICES if envelope.round == self._round:
+                self._rounds[self._round].merged |= unbundle(envelope, parts)
             case Tag.TURN:
                 self._turn = envelope.round
             case Tag.PLACE:
-                self._place(envelope.round, *envelope.numbers)
-            case Tag.ADOPTED:
-                self._leave_parent()
-                if self._unanswered:
-                    self._coordinator.send(self._unanswered)
-            case Tag.DISOWN:
-                self._children.pop(envelope.numbers[0], None)
+                self._arrangement, self._rank, self._workers, *numbers = envelope.numbers
+                self._owners, self._stand_in = list(zip(numbers[::2], numbers[1::2], strict=True)), None
+                if not self._rounds[self._round].down:  # Otherwise the last round's slices are still on their way.
+                    self._round = envelope.round
+            case Tag.STAND_IN:
+                self._stand_in, now = envelope, self._rounds[self._round]
+                if now.down and now.lacking():
+                    self._tell(Envelope(Tag.LACKS, self._round, now.lacking()))
+                elif now.is_sent and not now.down:
+                    self._send_shares()
             case Tag.CAST | Tag.REPAIR if self._group is not None:
                 outcome = self._group.complete(self._key, envelope, parts)
-                self._tell(outcome) if isinstance(outcome, Envelope) else self._finish(envelope.round, outcome)
+                self._tell(outcome) if isinstance(outcome, Envelope) else self._from_coordinator(outcome)
 
-    def _finish(self, round_: int, answer: Parts) -> None:
-        self._answer, self._unanswered, self._round = answer, [], round_ + 1
+    def _pass_on(self, slices: dict[int, Parts]) -> None:
+        """As an owner, keep the merged slice and send it to the other workers."""
+        if slices and self._mesh is not None:
+            now = self._rounds[self._round]
+            now.merged |= slices
+            self._mesh.server.send(now.senders, bundle(Tag.SLICES, self._round, slices))
 
-    def _place(self, round_: int, rank: int, ip: int, port: int, *children: int) -> None:
-        self._leave_parent()
-        self._round, self._rank, self._children, self._arrived = round_, rank, dict.fromkeys(children), {}
-        if port:
-            host, key = str(ipaddress.IPv4Address(ip)), self._endpoint.client_keys[0]
-            try:
-                self._parent = Client(replace(self._endpoint, host=host, port=port, server_key=key))
-            except UnreachableError:
-                self._tell(Envelope(Tag.ORPHANED))
-        self._tell(Envelope(Tag.PLACED))
-
-    def _leave_parent(self) -> None:
-        if self._parent is not None:
-            self._parent.close(0)
-        self._parent = None
+    def _send_shares(self) -> None:
+        now, wanted = self._rounds[self._round], self._stand_in
+        indices = wanted.numbers if wanted and wanted.round == self._round else range(len(now.shares))
+        self._coordinator.send(bundle(Tag.SHARES, self._round, {HEAD: now.head} | {i: now.shares[i] for i in indices}))
 
     def _tell(self, envelope: Envelope) -> None:
         self._coordinator.send(envelope.around())

@@ -5,7 +5,7 @@ every 2, 4, 8, ... rounds. `merging` says how the workers' changes to it become 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from sharedtraining.coordination.messages import Message
 from sharedtraining.paramserver.table import Table
 from sharedtraining.word2vec import kernels
 from sharedtraining.word2vec.changes import Adder, Changes
-from sharedtraining.word2vec.launch import Joined, Task, Word2VecLeader, Word2VecWorker
+from sharedtraining.word2vec.launch import Joined, RoundMark, Task, Word2VecLeader, Word2VecWorker
 from sharedtraining.word2vec.merging import Damper
 from sharedtraining.word2vec.sampling_tables import SamplingTables
 from sharedtraining.word2vec.settings import Schedule, Settings
@@ -25,6 +25,8 @@ _FRAME_REQUESTS = 2048
 # A tree solves fewer analogies unless its rows are merged far more often.
 _USES_BETWEEN_MERGES, _USES_WITH_TREE = 400, 25
 _LEAST_FULL_MERGES = 8
+# The driver must see every merged row to damp it, so a mesh adds two hops, and pays only for many workers.
+_LARGEST_STAR = 8
 
 
 class Weights(Message):
@@ -33,10 +35,8 @@ class Weights(Message):
     table: np.ndarray | None
 
 
-class RowChanges(Message):
-    """The fields of a `Changes`: a worker's contribution, or the round's answer. The last answer is empty."""
-
-    arrays: list[np.ndarray]
+Arrays = list[np.ndarray]
+"""The fields of a `Changes`, as a share or a slice."""
 
 
 def initial_weights(words: int, settings: Settings) -> np.ndarray:
@@ -77,16 +77,25 @@ class AveragingLeader(Word2VecLeader):
         self.worker = Word2VecWorker(schedule, train)
         self._weights, self._changed = initial_weights(len(vocabulary), schedule.settings), False
 
+    def topology(self, workers: int) -> str:
+        return "star" if workers <= _LARGEST_STAR else "mesh"
+
     def rounds(self, group: WorkerGroup, joined: Sequence[Joined]) -> Iterator[int]:
         group.send(group.active.values(), Weights(self._weights if self._changed else None))
         tables = SamplingTables(self.vocabulary.counts, self.schedule.settings)
         adder, merges = Adder(self._weights.shape), MergeSchedule(tables, self.schedule, group.size)
         damper = Damper(self._weights, tables, self.schedule.settings.cbow, group.size)
+
+        def add_here(_: int, shares: Iterable[Arrays]) -> None:
+            adder.add(Changes(*share) for share in shares)
+
         for done in range(self.safe_rounds + 1, self.schedule.rounds + 1):
-            rows = adder.add(Changes(*own.arrays) for own in group.collect(RowChanges))
+            _, slices = group.collect(RoundMark, Arrays | None, add_here)
+            rows = adder.add(Changes(*own) for own in slices if own)
             damper.apply(adder.sums, rows, adder.energies[rows], self.schedule.rate(done - 1) * merges.uses[rows])
             total = adder.take(rows)
-            group.publish_to_all(RowChanges(list(total) if done < self.schedule.rounds else []))
+            count = group.fanout.slices
+            group.publish(RoundMark(), total.split(count) if done < self.schedule.rounds else [None] * count)
             total.add_to(self._weights)
             self._changed = True
             if done % full_period(self.schedule) == 0:
@@ -108,15 +117,16 @@ def train(task: Task) -> None:
     shared, adder = own.copy(), Adder(own.shape)
     merges = MergeSchedule(corpus.tables, schedule, connection.launch.workers)
 
-    def relay(contributions: list[RowChanges]) -> RowChanges:
-        return RowChanges(list(adder.take(adder.add(Changes(*each.arrays) for each in contributions))))
+    def merge(_: int, shares: Iterable[Arrays]) -> Arrays:
+        return list(adder.take(adder.add(Changes(*share) for share in shares)))
 
     frames = list(corpus.frames(task.first_round, _FRAME_REQUESTS))
     for done in range(task.first_round + 1, schedule.rounds + 1):
         for frame, labels, rate in frames:
             kernels.train(frame, labels, own[:words], own[words:], schedule.settings.cbow, rate)
-        connection.contribute(RowChanges(list(Changes.between(own, shared, merges.due(done)))), relay)
+        shares = Changes.between(own, shared, merges.due(done)).split(connection.route.slices)
+        connection.contribute(RoundMark(), shares, Arrays, merge, gathers=False)
         # The next frames are built while the round travels.
         frames = list(corpus.frames(done, _FRAME_REQUESTS)) if done < schedule.rounds else []
-        if merged := connection.answer(RowChanges).arrays:
+        for merged in filter(None, connection.answer(RoundMark, Arrays | None)[1]):
             Changes(*merged).add_to(shared, follower=own)

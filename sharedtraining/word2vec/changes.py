@@ -36,6 +36,12 @@ class Changes(NamedTuple):
         require_bounded(energies[:found])
         return cls(*(array[:found] for array in changes))
 
+    def split(self, slices: int) -> list[list[np.ndarray]]:
+        """The fields for each slice. Rows are dealt out in turn, as the busy ones are neighbours."""
+        if slices == 1:
+            return [list(self)]
+        return [[field[chosen] for field in self] for chosen in self.rows % slices == np.arange(slices)[:, None]]
+
     def add_to(self, table: np.ndarray, follower: np.ndarray | None = None) -> None:
         """The `follower`'s rows then become the same as the table's."""
         _add(table, table if follower is None else follower, self.rows, self.scales, self.codes)

@@ -34,6 +34,10 @@ class Joined(Message):
     address: tuple[str, int] | None = None
 
 
+class RoundMark(Message):
+    """The head of a round, which has nothing to say."""
+
+
 @dataclass(frozen=True)
 class Task:
     """One worker's view of a launch."""
@@ -81,6 +85,9 @@ class Word2VecLeader(abc.ABC):
     @abc.abstractmethod
     def rounds(self, group: WorkerGroup, joined: Sequence[Joined]) -> Iterator[int]:
         """Train from `safe_rounds` to the end, and yield the rounds that are done."""
+
+    def topology(self, workers: int) -> str:
+        return "star"
 
     def welcome(self) -> Begin:
         return Begin(list(self.vocabulary.to_arrays()), self.safe_rounds)

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -139,14 +139,18 @@ class ShardedLeader(Word2VecLeader):
 
 
 def _meet(connection: Connection) -> Barrier:
-    connection.contribute(Barrier(), lambda _: Barrier())
-    return connection.answer(Barrier)
+    connection.contribute(Barrier(), [None] * connection.route.slices, None, _nothing)
+    return connection.answer(Barrier, None)[0]
 
 
 def _release(group: WorkerGroup, snapshot: snapshots.Manifest | None = None) -> None:
     """Wait until every worker has come to `_meet`, and let them go on."""
-    list(group.collect(Barrier))
-    group.publish_to_all(Barrier(snapshot))
+    group.collect(Barrier, None, _nothing)
+    group.publish(Barrier(snapshot))
+
+
+def _nothing(_: int, shares: Iterable[None]) -> None:
+    list(shares)
 
 
 def _shapes(words: int, settings: Settings) -> dict[str, tuple[int, int]]:

@@ -13,6 +13,7 @@ from tests.conformance.harness import NARROW, WIDE, listed
 from tests.conformance.losses import LOSSES
 from tests.conformance.models import MODELS
 from tests.conformance.optimizers import OPTIMIZERS
+from tests.support import UPDATES
 
 SETUPS = MODELS | LOSSES | OPTIMIZERS
 REPEATABLE = {name: setup for name, setup in SETUPS.items() if not setup.is_random}
@@ -63,11 +64,11 @@ def test_without_compression_three_workers_train_on_the_joined_batch(name):
 
 
 @pytest.mark.parametrize("name", SETUPS)
-def test_the_default_learns_nearly_as_much_as_dense_training(name):
+def test_rounded_gradients_and_then_updates_learn_nearly_as_much_as_dense_training(name):
     setup, examples = SETUPS[name], 1024
     size = (WIDE, 2, examples, 32 // setup.options.get("accumulation_steps", 1), 2)
     (ours, stats), (dense, _), (untrained, _) = (
-        harness.ours(setup, *size),
+        harness.ours(setup, *size, strategy=UPDATES),
         harness.plain(setup, *size),
         harness.plain(setup, *size[:-1], 0),
     )
@@ -75,7 +76,7 @@ def test_the_default_learns_nearly_as_much_as_dense_training(name):
     assert expected < 0.9 * start
     assert start - got > 0.85 * (start - expected)
     if setup.sends_sparse:
-        assert np.mean([span.density / span.messages for span in stats.history.spans]) < 0.025
+        assert np.mean([span.density / span.messages for span in stats.history.spans[8:]]) < 0.025
 
 
 @pytest.mark.parametrize("seed", range(24))

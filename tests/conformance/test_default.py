@@ -17,18 +17,15 @@ from sharedtraining.testing.inprocess import train
 from sharedtraining.training.config import FitConfig
 from sharedtraining.training.strategies.averaging import ParameterAveraging
 from sharedtraining.training.strategies.gradient_exchange import GradientExchange
-from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 from sharedtraining.training.worker.worker import work
 from tests.conformance.losses import cox
 from tests.conformance.models import shared_buffer
 from tests.conformance.optimizers import Descent, Renamed, Signs
-from tests.support import accuracy, digits, mlp, spec, weights
+from tests.support import ROUNDED, UPDATES, accuracy, digits, mlp, spec, weights
 
 X, Y = digits()[0]
 DIGITS, HELD_OUT = DataSet(X, Y), DataSet(*digits()[1])
-STRATEGIES = pytest.mark.parametrize(
-    "strategy", [ThresholdSharing(), GradientExchange(), ParameterAveraging()], ids=range(3)
-)
+STRATEGIES = pytest.mark.parametrize("strategy", [UPDATES, GradientExchange(), ParameterAveraging()], ids=range(3))
 
 
 def noisy_and_agreed(model, batch):
@@ -58,7 +55,7 @@ def drift(kind, workers, steps=100):
 )
 def test_each_tensor_moves_as_far_as_under_ddp(kind):
     (ours, data), (dense, _) = drift(kind, 4), drift(kind, 4)
-    train(ours, data, 4, FitConfig(1))
+    train(ours, data, 4, FitConfig(1), strategy=UPDATES)
     for step in range(100):
         sum(noisy_and_agreed(dense.model, DataSet([4 * step + worker])) for worker in range(4)).div(4).backward()
         dense.optimizer.step()
@@ -75,7 +72,13 @@ def test_decay_is_not_scaled_within_a_tensor_on_which_workers_disagree():
 
     model = nn.Linear(600, 500, bias=False)
     nn.init.ones_(model.weight)
-    train(spec(model, Renamed(model.parameters(), 0.01, weight_decay=1), step_fn=step_fn), DIGITS, 4, FitConfig(7))
+    train(
+        spec(model, Renamed(model.parameters(), 0.01, weight_decay=1), step_fn=step_fn),
+        DIGITS,
+        4,
+        FitConfig(7),
+        strategy=UPDATES,
+    )
     assert model.weight[:, 590:].mean().item() == pytest.approx(0.99**50, abs=0.005)
 
 
@@ -107,9 +110,7 @@ class Prototypes(nn.Module):
 
 
 @pytest.mark.parametrize("workers", [3, 10])
-@pytest.mark.parametrize(
-    "strategy", [ThresholdSharing(), ThresholdSharing(least_overlapped=0), ParameterAveraging(1)], ids=range(3)
-)
+@pytest.mark.parametrize("strategy", [UPDATES, ROUNDED, ParameterAveraging(1)], ids=range(3))
 def test_a_buffer_that_training_reads_agrees_across_workers(strategy, workers):
     model = Prototypes()
     train(spec(model, optim.Adam(model.parameters(), 0.05)), DIGITS, workers, FitConfig(8, epochs=4), strategy=strategy)

@@ -25,7 +25,7 @@ def test_the_same_entries_are_chosen_and_applied_to_the_bit(device, seed):
     there = [torch.tensor(array, device=device) for array in (local, shared)]
     host, other = Encoder(local, shared, bounds, algorithm), Encoder(*there, bounds, algorithm)
     for step in range(3):
-        expected, message = host.encode(step, striped=True), other.encode(step, striped=True)
+        expected, message = host.encode(step), other.encode(step)
         np.testing.assert_array_equal(message.entries, expected.entries)
         np.testing.assert_array_equal(message.counts, expected.counts)
         np.testing.assert_allclose(message.magnitudes, expected.magnitudes, rtol=1e-6)
@@ -33,7 +33,7 @@ def test_the_same_entries_are_chosen_and_applied_to_the_bit(device, seed):
         for encoder, own, common in ((host, local, shared), (other, *there)):
             received.add_to(common, 0.3)
             received.add_to(own, -0.7)
-            encoder.clip(ResidualClipping(1, 2), step)
+            encoder.clip(ResidualClipping(1, 2))
         np.testing.assert_array_equal(there[0].cpu(), local)
         np.testing.assert_array_equal(there[1].cpu(), shared)
 

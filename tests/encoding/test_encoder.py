@@ -3,7 +3,6 @@ import pytest
 
 from sharedtraining import AdaptiveThreshold, FixedThreshold, ResidualClipping, TargetSparsityThreshold
 from sharedtraining.encoding.encoder import Encoder
-from sharedtraining.encoding.message import Message
 
 
 def encoder_for(residual, algorithm, bounds=None):
@@ -41,22 +40,10 @@ def test_sent_plus_residual_equals_the_update(seed):
     np.testing.assert_allclose(sent + (local - shared), total, atol=1e-5)
 
 
-@pytest.mark.parametrize("algorithm", [FixedThreshold(1), AdaptiveThreshold(), TargetSparsityThreshold()], ids=repr)
-def test_a_listed_segment_is_searched_only_at_its_places(algorithm):
-    random, bounds = np.random.default_rng(0), np.array([0, 4096, 204_096, 404_096])
-    residual = random.standard_normal(bounds[-1]).astype(np.float32)
-    places = np.sort(random.choice(200_000, 5000, replace=False))
-    encoder, unlisted = (encoder_for(residual, algorithm, list(bounds)) for _ in range(2))
-    wire = encoder.encode(1, 1.0, True, {1: places}).to_bytes(bounds)
-    sent, usual = dense(Message.from_bytes(wire, bounds), residual), dense(unlisted.encode(1, 1.0, True), residual)
-    expected = np.zeros(200_000)
-    expected[places] = np.sign(among := residual[4096 + places]) * (abs(among) >= encoder.thresholds[1])
-    np.testing.assert_array_equal(np.sign(sent[4096:204_096]), expected)
-    assert 1000 < np.count_nonzero(expected) < 3000
-    np.testing.assert_array_equal(sent[:4096], usual[:4096])
-    after = np.flatnonzero(sent[204_096:])
-    assert len(after) > 2000
-    np.testing.assert_array_equal(np.sign(sent[204_096:][after]), np.sign(residual[204_096:][after]))
+def test_a_skipped_segment_sends_nothing():
+    residual, bounds = np.ones(300, np.float32), np.array([0, 100, 200, 300])
+    encoder = Encoder(residual, 0 * residual, bounds, FixedThreshold(0.5), np.array([False, True, False]))
+    assert encoder.encode(0).counts.tolist() == [100, 0, 100]
 
 
 def test_known_values():
@@ -71,26 +58,6 @@ def test_the_target_density_is_met_at_once_in_each_tensor(scale):
     residual[1_000_000:] /= 100
     message = encoder_for(residual, TargetSparsityThreshold(0.02), [0, 1_000_000, 2_000_000]).encode(0)
     np.testing.assert_allclose(message.counts, 20_000, rtol=0.3)
-
-
-def test_four_stripes_cover_a_large_tensor_once_at_the_same_density_and_in_fewer_bytes():
-    residual, bounds = (
-        np.random.default_rng(0).standard_normal(1_001_003).astype(np.float32),
-        np.array([0, 1000, 1_001_003]),
-    )
-    residual[1000:][::997] = 100
-    encoder = Encoder(residual, 0 * residual, bounds, TargetSparsityThreshold())
-    times_sent, size = np.zeros(len(residual)), 0
-    for step in range(4):
-        message = encoder.encode(step, striped=True)
-        times_sent += dense(message, residual) != 0
-        size += len(message.to_bytes(bounds))
-    assert (times_sent[1000:][::997] == 1).all()
-    assert times_sent[1000:].max() == 1
-    assert times_sent[:1000].max() == 4
-    assert times_sent.mean() / 4 == pytest.approx(0.015, rel=0.2)
-    message = encoder.encode(0)
-    assert size / times_sent.sum() < 0.8 * len(message.to_bytes(bounds)) / len(message.entries)
 
 
 def test_the_adaptive_threshold_rests_inside_its_band_and_follows_outside():
@@ -126,13 +93,11 @@ def test_a_non_finite_update_is_refused(value, place):
         encoder_for(residual, TargetSparsityThreshold()).encode(0)
 
 
-def test_clipping_limits_the_residual_when_it_is_due():
+def test_clipping_limits_the_residual():
     residual = np.array([10, -10, 0.2], np.float32)
     encoder = encoder_for(residual, FixedThreshold(0.5))
     encoder.encode(0)
-    encoder.clip(ResidualClipping(2, 5), step=4)
-    assert residual[0] == 10
-    encoder.clip(ResidualClipping(2, 5), step=5)
+    encoder.clip(ResidualClipping(2, 5))
     assert residual.tolist() == pytest.approx([1, -1, 0.2])
 
 

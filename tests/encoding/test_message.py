@@ -3,23 +3,20 @@ import zlib
 import numpy as np
 import pytest
 
-from sharedtraining.encoding import stripes
 from sharedtraining.encoding.gaps import BITMAP
 from sharedtraining.encoding.message import CorruptMessageError, Message
 
 
-def random_message(random, bounds, density, striped=False):
-    due = (random.integers(0, 5, len(bounds) - 1) * striped).astype(np.uint8)
-    block_bounds, _, inside = stripes.blocks(bounds, due)
-    places = np.flatnonzero((random.random(bounds[-1]) < density) & np.repeat(inside, np.diff(block_bounds)))
+def random_message(random, bounds, density):
+    places = np.flatnonzero(random.random(bounds[-1]) < density)
     entries = (places * 2 + random.integers(0, 2, len(places))).astype(np.uint32)
     counts = np.diff(np.searchsorted(places, bounds)).astype(np.uint32)
-    return Message(entries, counts, random.random(len(counts)).astype(np.float32), due)
+    return Message(entries, counts, random.random(len(counts)).astype(np.float32))
 
 
 def assert_round_trip(message, bounds):
     decoded = Message.from_bytes(message.to_bytes(bounds), bounds)
-    for name in ("entries", "counts", "magnitudes", "stripes"):
+    for name in ("entries", "counts", "magnitudes"):
         np.testing.assert_array_equal(getattr(decoded, name), getattr(message, name))
 
 
@@ -28,7 +25,7 @@ def assert_round_trip(message, bounds):
 def test_round_trip(seed, density):
     random = np.random.default_rng(seed)
     bounds = np.cumsum([0, *(2 ** random.uniform(0, 16, random.integers(1, 9))).astype(int)])
-    assert_round_trip(random_message(random, bounds, density, striped=seed % 2), bounds)
+    assert_round_trip(random_message(random, bounds, density), bounds)
 
 
 @pytest.mark.parametrize("places", [[2**31 - 2], [0, 2**31 - 2], [*range(500), 2**30]])
@@ -37,7 +34,6 @@ def test_round_trip_at_the_largest_size(places):
         np.array(places, np.uint32) * 2 + 1,
         np.array([len(places)], np.uint32),
         np.ones(1, np.float32),
-        np.zeros(1, np.uint8),
     )
     assert_round_trip(message, np.array([0, 2**31 - 1]))
 
@@ -68,7 +64,7 @@ def test_every_truncation_and_every_flipped_bit_is_refused():
 def test_damage_under_a_valid_checksum_never_yields_an_entry_outside_its_tensor():
     random, bounds, refused = np.random.default_rng(0), np.array([0, 70, 300, 5000]), 0
     for _ in range(3000):
-        wire = random_message(random, bounds, random.choice([0.01, 0.1, 0.6]), striped=True).to_bytes(bounds)
+        wire = random_message(random, bounds, random.choice([0.01, 0.1, 0.6])).to_bytes(bounds)
         wire[random.integers(4, len(wire), random.integers(1, 4))] = random.choice([0, 1, 2, 4, 5, 30, 31, 128, 255])
         wire[:4].view(np.uint32)[0] = zlib.crc32(wire[4:].data)
         try:

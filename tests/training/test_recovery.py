@@ -23,20 +23,17 @@ from sharedtraining.coordination.messages import Hello
 from sharedtraining.testing.inprocess import train
 from sharedtraining.testing.processes import Attempts
 from sharedtraining.training.config import FitConfig
-from sharedtraining.training.strategies import threshold_sharing
 from sharedtraining.training.strategies.averaging import ParameterAveraging
-from sharedtraining.training.strategies.gradient_exchange import GradientExchange
 from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 from sharedtraining.training.worker.worker import work
 from sharedtraining.transport.codec import encode
 from sharedtraining.transport.envelope import Envelope, Tag
 from sharedtraining.transport.framing import to_frames
 from tests.faults import Script, X, Y, events, freeze, kill
-from tests.support import mlp, spec, weights
+from tests.support import ROUNDED, UPDATES, mlp, spec, weights
 
 QUICK = TransportConfig(connect_timeout=2, heartbeat_timeout=1, slot_timeout=3)
 EPOCHS, STEPS = 6, 15
-OVERLAPPED = ThresholdSharing(least_overlapped=0)
 
 
 @pytest.fixture
@@ -56,16 +53,13 @@ def fit(script, task, workers=3, listeners=(), config=QUICK, **options):
     return made, stats
 
 
-@pytest.mark.parametrize("step", [1, 22, STEPS * 2, STEPS * EPOCHS])
-@pytest.mark.parametrize(
-    "strategy", [ThresholdSharing(), GradientExchange(), ParameterAveraging(1), OVERLAPPED], ids=range(4)
-)
-def test_a_killed_worker_returns_with_the_current_state(tmp_path, attempts, step, strategy, monkeypatch):
-    monkeypatch.setattr(threshold_sharing, "_SETTLING_STEPS", 5)
+@pytest.mark.parametrize("step", [1, 9, STEPS * 2, STEPS * EPOCHS])
+@pytest.mark.parametrize("strategy", [UPDATES, ROUNDED, ParameterAveraging(1)], ids=range(3))
+def test_a_killed_worker_returns_with_the_current_state(tmp_path, attempts, step, strategy):
     made, stats = fit(Script(tmp_path, [(1, step, kill)]), attempts, strategy=strategy)
     assert events(stats) == [("lost", 1), ("returned", 1)]
     assert stats.restarts == 1
-    assert stats.events[0].round in range(step - 2 - (strategy is OVERLAPPED), step)
+    assert stats.events[0].round in range(step - 2, step)
     assert made.optimizer.state[made.model[0].weight]["step"] >= EPOCHS * STEPS
 
 

@@ -156,15 +156,15 @@ def test_a_resume_draws_the_same_dropout(tmp_path):
 
 
 @pytest.mark.parametrize("every", [1, 3])
-@pytest.mark.parametrize("strategy", [ThresholdSharing(least_overlapped=0), ParameterAveraging(5)], ids=range(2))
-def test_checkpoint_every_changes_neither_overlapped_nor_long_rounds(tmp_path, strategy, every):
+@pytest.mark.parametrize("strategy", [ThresholdSharing(steps_per_round=3), ParameterAveraging(5)], ids=range(2))
+def test_checkpoint_every_changes_no_long_rounds(tmp_path, strategy, every):
     fit(tmp_path / "a", plain := spec(), 2, strategy=strategy)
     fit(tmp_path / "b", saving := spec(), 2, strategy=strategy, every=every)
     assert torch.equal(weights(saving.model), weights(plain.model))
 
 
-def test_a_checkpoint_counts_the_step_that_overlapped_it(tmp_path):
-    script, options = faults.Script(tmp_path), {"strategy": ThresholdSharing(least_overlapped=0), "every": 5}
+def test_a_checkpoint_within_an_epoch_counts_each_example_once(tmp_path):
+    script, options = faults.Script(tmp_path), {"strategy": ThresholdSharing(steps_per_round=3), "every": 5}
     options |= {"epochs": 6, "data": DataSet(faults.X, Y)}
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path, spec(step_fn=script), listeners=[StopAt(7, KeyboardInterrupt)], **options)

@@ -20,14 +20,11 @@ from sharedtraining.data.order import EpochOrder
 from sharedtraining.testing.inprocess import fit, train
 from sharedtraining.training.checkpoints.resume import Checkpoints
 from sharedtraining.training.config import FitConfig
-from sharedtraining.training.flat import FlatWeights
-from sharedtraining.training.strategies import threshold_sharing
 from sharedtraining.training.strategies.averaging import ParameterAveraging
-from sharedtraining.training.strategies.choice import Choice
 from sharedtraining.training.strategies.gradient_exchange import GradientExchange
 from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 from sharedtraining.training.worker.worker import work
-from tests.support import Counter, accuracy, digits, mlp, spec, weights, wide_mlp, with_ids
+from tests.support import ROUNDED, UPDATES, Counter, accuracy, digits, mlp, spec, weights, wide_mlp, with_ids
 
 X, Y = digits()[0]
 DIGITS = DataSet(X, Y)
@@ -81,34 +78,14 @@ def test_one_worker_equals_plain_pytorch_with_its_scheduler_and_clipping(schedul
     assert ours.scheduler.last_epoch == plain.scheduler.last_epoch
 
 
-def test_overlapped_rounds_take_exactly_the_steps_that_are_asked_for(tmp_path):
-    ours, plain, strategy = spec(), spec(), ThresholdSharing(least_overlapped=0)
+def test_long_rounds_take_exactly_the_steps_that_are_asked_for(tmp_path):
+    ours, plain, strategy = spec(), spec(), ThresholdSharing(steps_per_round=4)
     for most in (1, 17, 28):
         settings = FitConfig(100, epochs=2, max_steps=most, checkpoints=Checkpoints(tmp_path, 5, ours))
         train(ours, DIGITS, 1, settings, strategy=strategy)
         assert ours.optimizer.state[ours.model[0].weight]["step"] == most
     plain_training(plain, 1, 100, 2)
     assert torch.equal(weights(ours.model), weights(plain.model))
-
-
-@pytest.mark.parametrize(
-    ("kind", "workers", "step", "overlap", "overshoot"),
-    [
-        (torch.optim.Adam, 2, 0, True, 1.0),
-        (torch.optim.Adam, 4, 199, False, 1.4),
-        (torch.optim.Adam, 4, 200, True, 1.0),
-        (torch.optim.Adam, 8, 599, False, 1.4),
-        (torch.optim.Adam, 8, 600, False, 1.0),
-        (torch.optim.SGD, 8, 0, False, 1.0),
-    ],
-)
-def test_a_large_model_overshoots_early_and_overlaps_only_on_few_workers(kind, workers, step, overlap, overshoot):
-    model = nn.Linear(1024, 512)
-    made = spec(model, kind(model.parameters()))
-    shared, strategy = FlatWeights(made.trained()), Choice.of(made, ThresholdSharing()).applied_to(ThresholdSharing())
-    config = strategy.coordinator_side(shared, {}).plan_round(step, workers)
-    assert config.overlap == overlap
-    assert strategy.overshoots(shared)[config.overshoot] == pytest.approx(overshoot)
 
 
 def wide_spec():
@@ -139,20 +116,20 @@ def test_without_compression_sgd_equals_dense_data_parallel_training():
 @pytest.mark.parametrize(
     "strategy",
     [
-        ThresholdSharing(TargetSparsityThreshold()),
+        ThresholdSharing(),
+        UPDATES,
         ThresholdSharing(AdaptiveThreshold()),
         ThresholdSharing(FixedThreshold(0.003)),
         ThresholdSharing(TargetSparsityThreshold(), ResidualClipping()),
         ThresholdSharing(TargetSparsityThreshold(), steps_per_round=3),
         GradientExchange(),
-        ThresholdSharing(least_overlapped=0),
+        ROUNDED,
         ParameterAveraging(),
         ParameterAveraging(optimizer_state=False),
     ],
     ids=repr,
 )
-def test_every_setting_is_as_accurate_as_dense_training(strategy, monkeypatch):
-    monkeypatch.setattr(threshold_sharing, "_SETTLING_STEPS", 5)
+def test_every_setting_is_as_accurate_as_dense_training(strategy):
     ours, plain = wide_spec(), wide_spec()
     stats = train(ours, DIGITS, 4, FitConfig(16, epochs=8), strategy=strategy)
     plain_training(plain, 4, 16, 8)
@@ -202,7 +179,7 @@ def test_max_steps_ends_within_an_epoch():
 
 
 @pytest.mark.parametrize("workers", [4, 10])
-def test_averaging_with_momentum_equals_dense_training_also_through_relays(workers):
+def test_averaging_with_momentum_equals_dense_training_over_a_mesh(workers):
     ours, plain = sgd_spec(), sgd_spec()
     train(ours, DIGITS, workers, FitConfig(32), strategy=ParameterAveraging(1))
     plain_training(plain, workers, 32, 1)
@@ -210,8 +187,8 @@ def test_averaging_with_momentum_equals_dense_training_also_through_relays(worke
     torch.testing.assert_close(ours.optimizer.state_dict()["state"], plain.optimizer.state_dict()["state"])
 
 
-@pytest.mark.parametrize("strategy", [ThresholdSharing(), GradientExchange(), ParameterAveraging()], ids=repr)
-def test_workers_on_the_device_primitives_agree_with_a_hub_on_the_host(strategy):
+@pytest.mark.parametrize("strategy", [UPDATES, ROUNDED, GradientExchange(), ParameterAveraging()], ids=repr)
+def test_workers_on_the_device_primitives_agree_with_a_coordinator_on_the_host(strategy):
     """Any device name but "cpu" itself takes the path that GPUs take."""
     ours, on_device = spec(mlp(0, nn.BatchNorm1d(96))), functools.partial(work, device="cpu:0")
     train(ours, DIGITS, 10, FitConfig(16, epochs=7), strategy=strategy, task=on_device, validation=DIGITS)

@@ -121,12 +121,15 @@ class Coordinator:
 
     # What the launch loop asks of a `Leader`:
 
+    def topology(self, workers: int) -> str:
+        return "mesh" if workers > 1 else "star"
+
     def welcome(self) -> Prepare:
         return Prepare(self.position.epoch(before_present=False))
 
     def lead(self, group: WorkerGroup) -> None:
         self._group, run = group, self._listeners.run
-        self.model.restart()
+        self.model.launch(group.size)
         try:
             RoundLoop(group, self.model, self.position, self.config, self._listeners).train()
             snapshot = self.snapshot()

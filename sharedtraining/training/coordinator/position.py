@@ -95,13 +95,6 @@ class DataPosition:
         progress.steps += max((own.steps for own in stats), default=0)
         progress.scheduler_steps = self._scheduler_steps(sum(assignment.steps_done))
 
-    def after(self, stats: Sequence[WorkerStats]) -> Progress:
-        """The progress once these steps are counted, which this position does not do yet."""
-        ahead = copy.copy(self)
-        ahead.progress = copy.deepcopy(self.progress)
-        ahead.record(stats)
-        return ahead.progress
-
     def read_ahead(self, steps: int) -> None:
         """Called while the workers take this many steps. Workers that hold their own data need nothing."""
 

@@ -1,8 +1,7 @@
 """Leads the workers of one launch through rounds, epochs, validation and checkpoints."""
 
-import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,7 +15,9 @@ from sharedtraining.training.coordinator.listeners import Listeners
 from sharedtraining.training.coordinator.position import DataPosition
 from sharedtraining.training.messages import Ready, Round, RoundOrder, Train, Update, Validate, Validated, WorkerStats
 from sharedtraining.training.serialization import Packed
-from sharedtraining.training.strategies.base import Work
+from sharedtraining.training.strategies.base import RoundConfig
+from sharedtraining.training.strategies.choice import Payload
+from sharedtraining.training.strategies.planner import RoundReport
 
 # How often one worker sends the coordinator the buffers that no other worker needs, such as BatchNorm's statistics.
 _BACKUP_STEPS = 8
@@ -49,91 +50,86 @@ class RoundLoop:
                     return
                 position.assign([ready.examples for ready in self._ready.values()])
             self._listeners.take_new_settings()
-            if self._config.checkpoints and self._config.checkpoints.is_due(progress.epoch, progress.steps):
+            if self._config.checkpoints and self._is_checkpoint_due():
                 self._config.checkpoints.save(model.snapshot(group, progress), self._run.outcome)
-            if model.needs_restart:
-                model.snapshot(group, progress)
-                model.restart()
-                group.send(group.active.values(), model.load_for(group, []))
+            model.catch_up(group, progress)
             self._admit_newcomers()
-            if order := self._next_order(in_flight=0):
+            group.begin_rounds()
+            if order := self._next_order():
                 self._run_rounds(order)
-            elif not self._is_done():
+            elif not (self._is_done() or group.fanout.needs_arranging):
                 group.wait_until(group.newcomers)
 
     def _run_rounds(self, first: RoundOrder) -> None:
         """Rounds follow one another until something else must be done, such as validation or a worker's admission."""
-        group, model, position = self._group, self._model, self._position
-        group.begin_rounds()
-        self._send_train(first, in_flight=0)
+        group, model, position, progress = self._group, self._model, self._position, self._progress
+        epoch, assignment = position.epoch(), position.assignment
+        for worker, member in group.active.items():
+            train = Train(epoch, assignment.steps_done[worker], assignment.steps, first, progress.validation_loss)
+            group.send([member], train)
         order: RoundOrder | None = first
         while order is not None:
-            # Collect the updates, and merge each as it comes.
-            stats, buffers, backup = [], None, None
-            for update in group.collect(Update, in_turn=order.config.dense):
-                stats += update.stats
-                buffers, backup = update.buffers or buffers, update.backup or backup
-                if update.payload is not None:
-                    model.merger.add(update.payload, _work_of(update.stats))
-            model.merger.finish_round()
+            # Collect the updates and the merged slices.
+            merge = functools.partial(self._merge, order.config)
+            updates, slices = group.collect(Update, Payload, merge, in_turn=model.strategy.is_dense)
+            stats = [update.stats for update in updates]
+            buffers, backup = next(((own.buffers, own.backup) for own in updates if own.buffers), (None, None))
+            note = model.side.finish_round([update.note for update in updates])
             position.record(stats)
             model.note(stats, buffers, backup)
+            self._plan(stats)
 
-            # Publish the answer, with the order for the next round unless a checkpoint comes first.
-            in_flight = len(order.after)
-            following = self._next_order(in_flight)
-            saves = following is not None and self._is_checkpoint_due(following, in_flight)
-            group.publish(functools.partial(self._answer, buffers, None if saves else following))
+            # Publish the answer, with the order for the next round unless something else is due.
+            is_paused = model.is_out_of_date or self._listeners.have_new_settings or self._is_checkpoint_due()
+            following = None if is_paused else self._next_order()
+            group.publish(Round(note, buffers, following))
 
             # Record the round, while the workers already compute.
-            model.commit(order, self._progress, now=saves or following is None)
-            self._record(stats)
-            position.read_ahead(in_flight + (len(following.before + following.after) if following else 0))
-            if following is not None and saves:
-                self._save_between_rounds()
-                self._send_train(following, in_flight)
+            model.commit(order, list(slices), note, progress)
+            self._record(stats, order.config)
+            position.read_ahead(len(following.steps) if following else 0)
             order = following
 
-    def _send_train(self, order: RoundOrder, in_flight: int) -> None:
-        epoch, assignment = self._position.epoch(), self._position.assignment
-        for worker, member in self._group.active.items():
-            start = assignment.steps_done[worker] + in_flight
-            self._group.send([member], Train(epoch, start, assignment.steps, order, self._progress.validation_loss))
+    def _merge(self, config: RoundConfig, index: int, shares: Iterable[Payload]) -> Payload:
+        return self._model.merger.merge(config, index, filter(None, shares))
 
-    def _is_checkpoint_due(self, following: RoundOrder, in_flight: int) -> bool:
-        """Never before a round without steps, as the rounds pause after that anyway."""
-        checkpoints, progress = self._config.checkpoints, self._progress
-        has_steps = following.before or following.after
-        return bool(checkpoints and has_steps and checkpoints.is_due(progress.epoch, progress.steps + in_flight))
+    def _plan(self, stats: Sequence[WorkerStats]) -> None:
+        """Show the planner the round."""
+        planner, trained = self._model.planner, [own for own in stats if own.examples]
+        if not trained:
+            return
+        self._stats.note_plan(self._run.step, self._model.strategy.name, planner.steps, planner.reason)
+        for shape in filter(None, (own.shape for own in trained)):
+            planner.see(shape)
+        slowest = max(trained, key=lambda own: own.step_seconds)
+        report = RoundReport(
+            slowest.step_seconds,
+            slowest.optimizer_micros * 1e-6,
+            slowest.round_seconds,
+            [own.loss for own in trained if own.loss_count],
+            any(own.is_over_limit for own in trained),
+        )
+        planner.observe(report, self._progress.steps_per_epoch or self._progress.steps)
 
-    def _save_between_rounds(self) -> None:
-        """Steps in flight count as taken. To collect them first would change the rounds, and with them the result."""
-        assert self._config.checkpoints is not None
-        snapshot, unsent = self._model.snapshot_ahead(self._group)
-        progress = self._position.after(unsent)
-        self._config.checkpoints.save(dataclasses.replace(snapshot, progress=progress), self._run.outcome)
+    def _is_checkpoint_due(self) -> bool:
+        checkpoints = self._config.checkpoints
+        return bool(checkpoints and checkpoints.is_due(self._progress.epoch, self._progress.steps))
 
-    def _answer(self, buffers: Packed | None, following: RoundOrder | None, worker: int | None) -> Round:
-        return Round(self._model.merger.answer(worker), buffers, following)
-
-    def _next_order(self, in_flight: int) -> RoundOrder | None:
-        """The next round, after the steps that are `in_flight`. It only collects those if training must pause."""
-        group, progress, steps = self._group, self._progress, []
-        has_news = group.newcomers() or self._model.needs_restart or self._listeners.have_new_settings
-        if not (self._run.stopping or group.has_ended or has_news):
-            most = self._config.steps_allowed(progress, in_flight + self._model.strategy.steps_per_round)
-            steps = self._position.next_steps(group.active, most)[in_flight:]
-        if not (steps or in_flight):
+    def _next_order(self) -> RoundOrder | None:
+        """None if there are no steps to take, or the workers have changed."""
+        group, progress, planner = self._group, self._progress, self._model.planner
+        if self._run.stopping or group.has_ended or group.newcomers() or group.fanout.needs_arranging:
             return None
-        config = self._model.merger.plan_round(progress.steps, len(group.active))
+        if not (steps := self._position.next_steps(group.active, self._config.steps_allowed(progress, planner.steps))):
+            return None
+        config = RoundConfig(progress.steps, len(group.active), group.fanout.slices, planner.steps)
         if backup := progress.steps >= self._last_backup + _BACKUP_STEPS:
             self._last_backup = progress.steps
         # The buffers of a worker without examples would never change, so the source is the one with most to do.
         done, source = self._position.assignment.steps_done, None
         if backup or len(group.active) > 1:
             source = min(group.active, key=lambda worker: (done[worker], -self._ready[worker].examples), default=None)
-        before, after = ([], steps) if config.overlap else (steps, [])
-        return RoundOrder(config, before, after, source, backup)
+        return RoundOrder(self._model.side.plan_round(config), steps, planner.loss_limit, source, backup)
 
     def _wait_for_data(self) -> None:
         """Wait until every worker has loaded its data, and check that against a checkpoint's."""
@@ -175,11 +171,12 @@ class RoundLoop:
     def _is_done(self) -> bool:
         return self._config.is_done(self._progress) or self._run.stopping
 
-    def _record(self, round_: Sequence[WorkerStats]) -> None:
+    def _record(self, round_: Sequence[WorkerStats], config: RoundConfig) -> None:
         if not (steps := max((own.steps for own in round_), default=0)):
             return
         stats, run, trained = self._stats, self._run, [own for own in round_ if own.examples]
-        span = Span(stats.clock(), rounds=1, bytes=stats.add_traffic(*self._group.fanout.take_traffic()))
+        span = Span(stats.clock(), rounds=1, steps=steps, bytes=stats.add_traffic(*self._group.fanout.take_traffic()))
+        span.scale = 1.0 if config.scales is None else float(config.scales.mean())
         span.worker_seconds = {own.worker: np.multiply(own.micros, 1e-6) for own in round_}
         for own in trained:
             stats.examples_per_worker[own.worker] += own.examples
@@ -206,11 +203,12 @@ class RoundLoop:
     def _validate(self) -> None:
         """Each worker scores its held-out examples. One that is lost meanwhile does so when it has returned."""
         group, answers = self._group, dict[int, Validated]()
-        request = Validate(Packed.of(self._model.changed(self._model.snapshot(group, self._progress))))
+        self._model.snapshot(group, self._progress)
         while True:
             self._admit_newcomers()
             members = [member for worker, member in group.active.items() if worker not in answers]
-            group.send(members, request)
+            for member in members:
+                group.send([member], Validate(Packed.of(self._model.lacked_by(member))))
             answers |= {member.worker: own for member in members if (own := group.receive(member, Validated))}
             if len(answers) == group.size:
                 break
@@ -221,10 +219,3 @@ class RoundLoop:
         )
         if decisions := sum(answer.decisions for answer in ordered):
             self._stats.validation_accuracies.append(sum(answer.correct for answer in ordered) / decisions)
-
-
-def _work_of(stats: Sequence[WorkerStats]) -> Work:
-    trained = [own for own in stats if own.examples]
-    examples = sum(own.examples for own in trained)
-    loss = sum(own.loss * own.examples for own in trained) / examples
-    return Work([own.worker for own in trained], examples, sum(own.loss_count for own in trained), loss)

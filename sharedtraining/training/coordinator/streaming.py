@@ -66,18 +66,20 @@ class StreamPosition(DataPosition):
     def _send_until(self, steps: int) -> None:
         assignment, workers = self.assignment, self._group.size
         read: dict[int, list[Rows]] = {}
+        was_open = self._unread is not None
         while self._unread is not None and assignment.steps < steps:
             if batches := list(itertools.islice(self._unread, workers * self._accumulation)):
                 read[assignment.steps] = batches
                 assignment.steps += 1
             else:
                 self._unread = None
-        for worker, member in self._group.active.items() if read else ():
+        end = assignment.steps if was_open and self._unread is None else None
+        for worker, member in self._group.active.items() if read or end else ():
             own = {
                 step: [[(*key, column) for key, column in rows.items()] for rows in batches[worker::workers]]
                 for step, batches in read.items()
             }
-            self._group.send([member], Batches(self.epoch().number, own))
+            self._group.send([member], Batches(self.epoch().number, own, end))
 
     def _scheduler_steps(self, steps_of_all_workers: int) -> int:
         return self.assignment.scheduler_range[0] + self._scheduler_by_step * (steps_of_all_workers // self._group.size)

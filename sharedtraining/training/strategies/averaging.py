@@ -1,21 +1,16 @@
 """Parameter averaging: every few steps, all workers take the mean of their weights, weighted by examples."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sharedtraining.training.flat import FlatWeights
-from sharedtraining.training.mean import blend
 from sharedtraining.training.serialization import Packed
-from sharedtraining.training.strategies.base import ModelView, RoundConfig, Work
-from sharedtraining.training.strategies.dense import DenseCoordinatorSide, DenseWorkerSide
-
-Means = dict[str, tuple[Tensor, int]]
-"""By name, a mean and the examples behind it. A worker may lack a name, as optimizers make state as they go."""
+from sharedtraining.training.strategies import means
+from sharedtraining.training.strategies.base import ModelView, PlainCoordinatorSide, RoundConfig, Work
 
 
 @dataclass(frozen=True)
@@ -23,29 +18,33 @@ class ParameterAveraging:
     steps_per_round: int = 5
     optimizer_state: bool = True
 
-    steps_locally, averages_buffers = True, True
+    name, steps_locally, keeps_residuals, is_dense, averages_buffers = "parameter averaging", True, False, True, True
 
     def worker_side(self, model: ModelView) -> "AveragingWorkerSide":
         return AveragingWorkerSide(model, self.optimizer_state)
 
-    def coordinator_side(self, shared: FlatWeights, state: Mapping[str, Any]) -> DenseCoordinatorSide:
-        return DenseCoordinatorSide(_accumulate, lambda means: _assign(_by_name(shared), means))
+    def merger(self, like: FlatWeights) -> means.MeanMerger:
+        return means.MeanMerger()
+
+    def coordinator_side(self, shared: FlatWeights, state: Mapping[str, Any]) -> "AveragingCoordinatorSide":
+        return AveragingCoordinatorSide(shared)
 
 
-class AveragingWorkerSide(DenseWorkerSide):
+class AveragingWorkerSide:
+    threshold, density, note = 0.0, 1.0, None
+
     def __init__(self, model: ModelView, optimizer_state: bool):
-        super().__init__(model, _accumulate)
-        self._optimizer_state = optimizer_state
+        self._model, self._optimizer_state = model, optimizer_state
 
     def around_step(self, config: RoundConfig) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()
 
-    def contribution(self, config: RoundConfig, work: Work) -> Packed:
+    def shares(self, config: RoundConfig, work: Work) -> list[Packed]:
         self._model.local.require_finite()
-        return Packed.of({name: (tensor, work.examples) for name, tensor in self._averaged().items()})
+        return means.shares_of(self._averaged(), work.examples, config.slices)
 
-    def apply(self, answer: Packed) -> None:
-        _assign(self._averaged(), answer.value())
+    def apply(self, config: RoundConfig, slices: Sequence[Packed | None], note: None) -> None:
+        means.assign(self._averaged(), slices)
         self._model.shared.copy_from(self._model.local)
 
     def _averaged(self) -> dict[str, Tensor]:
@@ -55,23 +54,12 @@ class AveragingWorkerSide(DenseWorkerSide):
         floats = {
             n: t for n, t in others.items() if isinstance(t, Tensor) and t.is_floating_point() and not t.is_sparse
         }
-        return _by_name(model.local) | floats
+        return means.by_buffer(model.local.buffers) | floats
 
 
-def _by_name(weights: FlatWeights) -> dict[str, Tensor]:
-    return {f"weights {index}": buffer for index, buffer in enumerate(weights.buffers)}
+class AveragingCoordinatorSide(PlainCoordinatorSide):
+    def __init__(self, shared: FlatWeights):
+        self._shared = shared
 
-
-def _accumulate(means: Means, contribution: Packed) -> None:
-    for name, (tensor, examples) in contribution.value().items():
-        mean, before = means.get(name, (tensor, 0))
-        if before:
-            blend(mean, tensor, examples / (before + examples))
-        means[name] = mean, before + examples
-
-
-@torch.no_grad()
-def _assign(targets: Mapping[str, Tensor], means: Means) -> None:
-    for name, target in targets.items():
-        if name in means and means[name][0].shape == target.shape:
-            target.copy_(means[name][0])
+    def apply(self, config: RoundConfig, slices: Sequence[Packed | None], note: None) -> None:
+        means.assign(means.by_buffer(self._shared.buffers), slices)

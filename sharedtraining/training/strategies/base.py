@@ -1,18 +1,20 @@
-"""The interface of a strategy: what workers send in a round, how that is merged, and what the answer does.
+"""The interface of a strategy: what workers send in a round, how that is merged, and what the result does.
 
 A strategy is arithmetic on flat weights. It knows no socket, and never runs the model or the optimizer. To add one,
-implement the three protocols here, list its payloads in `choice.Payload`, and return it from a master's `strategy`.
+implement the protocols here, list its payload in `choice.Payload`, and return it from a master's `strategy`.
 
-Each contribution is weighed by the `Work` behind it, so workers may take different numbers of steps. Both sides are
-made anew from the shared weights whenever a worker joins or the strategy changes, so neither may assume a first round.
+A worker cuts what it sends into one *share* for each *slice* of the model. Each slice is merged by one host, a worker
+or the coordinator, and everyone applies all merged slices. A share is weighed by the `Work` behind it, and is None if
+there was none. Sides are made anew whenever a worker joins or the strategy changes, so none may assume a first round.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 from torch import Tensor
 
 from sharedtraining.model.state import ModelState
@@ -21,31 +23,29 @@ from sharedtraining.training.optimizers import Optimizers
 
 
 class RoundConfig(msgspec.Struct, array_like=True):
-    """The strategy's settings for one round, equal for all workers.
+    """The settings of one round, equal for all workers.
 
     Attributes:
         seed: For whatever all workers must draw alike.
-        dense: Whether contributions are as large as the model. Workers then send in turn, to spare the driver's memory.
-        overlap: Whether workers send what their earlier steps gave, and take this round's steps while that travels.
-        guard_level, overshoot, measure: See `threshold_sharing`.
+        steps: The most optimizer steps that a worker takes in it.
+        measure, scales: Whether workers measure their agreement, and each tensor's scale; see `update_scale`.
     """
 
     seed: int
-    dense: bool
-    overlap: bool = False
-    guard_level: int = 0
-    overshoot: bool = False
+    workers: int
+    slices: int
+    steps: int = 1
     measure: bool = False
+    scales: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Work:
-    """What stands behind a contribution: these workers' examples, the labels that counted, and the mean loss."""
+    """What stands behind a worker's shares: its examples, and the labels that counted."""
 
-    workers: list[int]
+    worker: int
     examples: int
     labels: float
-    loss: float
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ModelView:
     """What a strategy sees of a worker's model.
 
     Attributes:
-        local: The trained weights with which the model computes, and `shared` those that are equal on all workers.
+        local: The trained weights with which the model computes, and `shared` the strategy's copy of them.
         parameters: The model's parameters by name, for their gradients.
     """
 
@@ -64,67 +64,93 @@ class ModelView:
     optimizers: Optimizers
 
 
+class Merger(Protocol):
+    def merge(self, config: RoundConfig, index: int, shares: Iterable[Any]) -> Any:
+        """Make one slice out of the workers' shares of it, which come in a fixed order; None if there are none."""
+
+    def held_back(self, slices: int, index: int) -> Mapping[int, Tensor]:
+        """By flat buffer, what its merges of this slice have not passed on yet."""
+
+
 class WorkerSide(Protocol):
-    """`threshold` and `density` describe its latest contribution."""
+    """`threshold` and `density` describe its latest shares, and `note` is what the coordinator's side is told."""
 
     threshold: float
     density: float
+    note: Any
 
     def around_step(self, config: RoundConfig) -> AbstractContextManager[None]:
         """Entered for each optimizer step, once the gradients are there."""
 
-    def contribution(self, config: RoundConfig, work: Work) -> Any:
+    def shares(self, config: RoundConfig, work: Work) -> list[Any]:
         """What this worker sends for its work since the last round."""
 
-    def combine(self, config: RoundConfig, contributions: Sequence[Any]) -> Any:
-        """As a relay, make one contribution out of several."""
-
-    def apply(self, answer: Any) -> Mapping[str, Tensor] | None:
-        """Take the answer into the weights, whether or not this worker contributed. May return gradients to step on."""
-
-    def weights(self) -> Mapping[str, Tensor]:
-        """For a snapshot: this worker's trained weights, with whatever it holds for others."""
+    def apply(self, config: RoundConfig, slices: Sequence[Any], note: Any) -> Mapping[str, Tensor] | None:
+        """Take in the merged slices, whether or not this worker had shares. May return gradients to step on."""
 
 
 class CoordinatorSide(Protocol):
-    def plan_round(self, step: int, workers: int) -> RoundConfig: ...
+    def plan_round(self, config: RoundConfig) -> RoundConfig:
+        """Add the strategy's own settings."""
 
-    def add(self, contribution: Any, work: Work) -> None:
-        """Merge one more contribution of this round. They come in a fixed order."""
+    def finish_round(self, notes: Sequence[Any]) -> Any:
+        """Take in the workers' notes, and return the one for all of them."""
 
-    def finish_round(self) -> None: ...
-
-    def answer(self, worker: int | None) -> Any:
-        """What this worker must apply; for None, what any worker can."""
-
-    def commit(self, now: bool) -> None:
-        """Take the finished rounds into the coordinator's shared weights. Unless they are needed `now`, it may wait."""
-
-    def with_held_back(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """For a snapshot: the weights with whatever the coordinator has not passed on yet."""
+    def apply(self, config: RoundConfig, slices: Sequence[Any], note: Any) -> None:
+        """Take the round into the coordinator's shared weights."""
 
     def state(self) -> dict[str, Any]:
         """For a snapshot: what it has learnt about this run, as plain values."""
 
 
 class Strategy(Protocol):
-    """A frozen setting, which is pickled to the workers and makes both sides.
+    """A frozen setting, which is pickled to the workers and makes the sides.
 
     Attributes:
+        name: For the stats.
         steps_locally: Whether a worker steps on its own gradients, or only on those that `apply` returns.
+        keeps_residuals: Whether the workers' weights differ between rounds, so that a snapshot must average them.
+        is_dense: Whether shares are as large as the model. In a star, workers then send in turn.
         averages_buffers: Whether it sees to the float buffers itself.
     """
 
     @property
-    def steps_per_round(self) -> int: ...
+    def name(self) -> str: ...
+
+    @property
+    def steps_per_round(self) -> int | str: ...
 
     @property
     def steps_locally(self) -> bool: ...
+
+    @property
+    def keeps_residuals(self) -> bool: ...
+
+    @property
+    def is_dense(self) -> bool: ...
 
     @property
     def averages_buffers(self) -> bool: ...
 
     def worker_side(self, model: ModelView) -> WorkerSide: ...
 
+    def merger(self, like: FlatWeights) -> Merger: ...
+
     def coordinator_side(self, shared: FlatWeights, state: Mapping[str, Any]) -> CoordinatorSide:
         """`state` is what an earlier coordinator side gave, of this or another strategy; or it is empty."""
+
+
+class PlainCoordinatorSide:
+    """For a strategy that has no settings for a round, and learns nothing about the run."""
+
+    def plan_round(self, config: RoundConfig) -> RoundConfig:
+        return config
+
+    def finish_round(self, notes: Sequence[Any]) -> None:
+        return None
+
+    def apply(self, config: RoundConfig, slices: Sequence[Any], note: Any) -> None:
+        return None
+
+    def state(self) -> dict[str, Any]:
+        return {}

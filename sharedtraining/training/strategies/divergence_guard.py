@@ -1,61 +1,49 @@
-"""Keeps training stable at learning rates that only dense training's large batch would otherwise bear.
+"""Keeps training stable at learning rates that only dense training's joined batch would otherwise bear.
 
-Between two exchanges of an entry, a worker moves it by its own small batches alone. At a high rate that can blow up
-where dense training does not. The guard sees it in the loss, and raises its `level`: from 1 the update scale is off,
-each level sends four times the entries, and at DENSE whole updates are sent. Calm rounds lower it again.
+While workers share updates, each moves its weights by its own small batches. At a high rate that can blow up where
+dense training does not. So the first steps, which exchange gradients, set a `limit`: their highest loss on any worker,
+plus the range of those losses. Only differences of losses enter, so a constant added to the loss changes nothing.
+
+A worker whose loss is over the limit for several steps in a row ends its round, and the fit goes back to exchanging
+gradients for a spell. If the loss is still high after that, the data is the cause, and the limit rises to it.
 """
 
-import logging
-import statistics
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-log = logging.getLogger("sharedtraining")
-
-DENSE = 3
-DENSITY_FACTOR = 4
-
-_WINDOW = 5
-_SMOOTHING = 0.05
+TRUSTED_STEPS = 8
+# Hard batches and outliers come alone; a blow-up does not.
+STEPS_OVER_LIMIT = 4
+_FIRST_SPELL = 64
 
 
 @dataclass
 class DivergenceGuard:
-    """
+    """Its fields are part of a checkpoint.
+
     Attributes:
-        first: The loss at the start; `smooth` is its running mean, and `lowest` the least that this has been.
-        alarm: After the level has risen, the loss above which it rises again.
-        calm: The rounds since the last alarm. After `patience` of them the level falls, and the patience doubles.
+        losses: Those of the latest trusted steps, from which the limit will be set.
+        spell_left: The steps for which gradients must still be exchanged. Each spell is twice as long as the last.
     """
 
-    level: int = 0
-    recent: list[float] = field(default_factory=list)
-    first: float | None = None
-    smooth: float = 0.0
-    lowest: float = 0.0
-    alarm: float | None = None
-    calm: int = 0
-    patience: int = 100
+    limit: float | None = None
+    losses: list[float] = field(default_factory=list)
+    spell_left: int = TRUSTED_STEPS
+    next_spell: int = _FIRST_SPELL
 
-    def observe(self, loss: float) -> None:
-        """Take in a round's mean loss. A median over a few rounds is judged, so that a hard batch raises no alarm."""
-        self.recent = [*self.recent, loss][-_WINDOW:]
-        if len(self.recent) < _WINDOW:
+    def observe(self, losses: Sequence[float]) -> None:
+        """Take in each worker's loss in a step that exchanged gradients."""
+        if not self.spell_left:
             return
-        if self.first is None:
-            self.first = self.smooth = self.lowest = max(self.recent[:2])
-        self.smooth += _SMOOTHING * (loss - self.smooth)
-        self.lowest, median = min(self.lowest, self.smooth), statistics.median(self.recent)
-        if median <= self.lowest + 2 * abs(self.lowest) + 0.02 * (self.first - self.lowest):  # It has not tripled.
-            self.alarm, self.calm = None, self.calm + 1
-            if self.level and self.calm >= self.patience:
-                self.level, self.calm, self.patience = self.level - 1, 0, 2 * self.patience
-        elif self.alarm is None or median > self.alarm:
-            is_worse_than_at_first = median > self.first + 2 * max(abs(self.first), abs(self.lowest))
-            level = DENSE if is_worse_than_at_first else min(DENSE, self.level + 1)
-            if level > self.level:
-                log.info("The loss rose to %.4g; sending more of each update (level %d of %d)", median, level, DENSE)
-            self.level, self.alarm, self.calm, self.recent = level, median + abs(median) / 2, 0, []
+        self.spell_left -= 1
+        self.losses += losses if self.spell_left < TRUSTED_STEPS else []
+        if not self.spell_left and self.losses:
+            limit, self.losses = 2 * max(self.losses) - min(self.losses), []
+            self.limit = limit if self.limit is None else max(limit, self.limit)
+
+    def sound_alarm(self) -> None:
+        self.spell_left, self.next_spell = self.next_spell, 2 * self.next_spell
 
     def state(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,64 +1,193 @@
 """Gradient exchange, as DistributedDataParallel does it: every worker steps on the mean of all workers' gradients.
 
-Each gradient is weighed by the labels behind it, so their mean is the gradient of the joined batch. A contribution is a
-dict of sums, and the answer is the sum of those.
+Each gradient is weighed by the labels behind it, so their mean is the gradient of the joined batch. If `rounded`,
+gradients and their mean travel in six bits an entry.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
+from sharedtraining.encoding.rounding import BLOCK
 from sharedtraining.training.flat import FlatWeights
 from sharedtraining.training.serialization import Packed
-from sharedtraining.training.strategies.base import ModelView, RoundConfig, Work
-from sharedtraining.training.strategies.dense import DenseCoordinatorSide, DenseWorkerSide
+from sharedtraining.training.strategies import rows
+from sharedtraining.training.strategies.base import ModelView, PlainCoordinatorSide, RoundConfig, Work
+from sharedtraining.training.strategies.rows import TableRows, Values
+from sharedtraining.training.strategies.weight_edits import WeightEdits
+
+
+class Gradients(msgspec.Struct, tag=True, array_like=True):
+    """One slice of a worker's gradients, or of their mean.
+
+    Attributes:
+        dense: A range of each flat buffer, and `sparse` by name some rows.
+        present: In the first slice only: which tensors of the flat buffers have a gradient at all.
+        sums: In the first slice only: whatever else is summed, by `(kind, name)`.
+    """
+
+    labels: float
+    dense: list[Values]
+    sparse: dict[str, TableRows]
+    present: np.ndarray | None = None
+    sums: Packed | None = None
 
 
 @dataclass(frozen=True)
 class GradientExchange:
-    steps_per_round, steps_locally, averages_buffers = 1, False, False
+    """`tables` are the parameters that are known to have sparse gradients."""
+
+    rounded: bool = False
+    tables: tuple[str, ...] = ()
+
+    steps_per_round, steps_locally, keeps_residuals, averages_buffers = 1, False, False, False
+
+    @property
+    def name(self) -> str:
+        return "rounded gradients" if self.rounded else "exact gradients"
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.rounded
 
     def worker_side(self, model: ModelView) -> "GradientWorkerSide":
-        return GradientWorkerSide(model, _accumulate)
+        return GradientWorkerSide(self, model)
 
-    def coordinator_side(self, shared: FlatWeights, state: Mapping[str, Any]) -> DenseCoordinatorSide:
-        return DenseCoordinatorSide(_accumulate)
+    def merger(self, like: FlatWeights) -> "GradientMerger":
+        return GradientMerger(self)
+
+    def coordinator_side(self, shared: FlatWeights, state: Mapping[str, Any]) -> PlainCoordinatorSide:
+        return PlainCoordinatorSide()
+
+    def seed(self, config: RoundConfig, sender: int) -> int | None:
+        """For rounding; None where nothing is rounded, as for a worker that is alone."""
+        return hash((config.seed, sender)) if self.rounded and config.workers > 1 else None
 
 
-class GradientWorkerSide(DenseWorkerSide):
+class GradientWorkerSide:
+    threshold, density, note = 0.0, 1.0, None
+
+    def __init__(self, settings: GradientExchange, model: ModelView):
+        self._settings, self._model, self._edits = settings, model, WeightEdits(model, not settings.rounded)
+        held = set(map(id, model.optimizers.parameters()))
+        self._dense = {
+            name: parameter
+            for name, parameter in model.parameters.items()
+            if id(parameter) in held and model.state.owner_of(name) in model.local.views and name not in settings.tables
+        }
+        self._flat = FlatWeights(self._dense, str(model.local.buffers[0].device), BLOCK)
+
     @contextlib.contextmanager
     def around_step(self, config: RoundConfig) -> Iterator[None]:
         yield
-        self._model.shared.copy_from(self._model.local)
+        self._edits.after_step()
 
-    def contribution(self, config: RoundConfig, work: Work) -> Packed:
-        model, held = self._model, set(map(id, self._model.optimizers.parameters()))
-        sums: dict[Any, Tensor] = {("labels", None): torch.tensor(work.labels, dtype=torch.float64)}
+    def shares(self, config: RoundConfig, work: Work) -> list[Gradients]:
+        seed, model = self._settings.seed(config, work.worker), self._model
+        shares, sums = [Gradients(work.labels, [], {}) for _ in range(config.slices)], self._edits.sums()
+        held, present = set(map(id, model.optimizers.parameters())), dict.fromkeys(self._flat.views, False)
         for name, parameter in model.parameters.items():
-            if parameter.grad is not None and id(parameter) in held:
-                sums["gradient", name] = parameter.grad * work.labels
-        # A forward pass may change weights too: it may initialise them from data, or clip an embedding's rows.
-        # Each such entry takes the mean of the workers that changed it.
-        for index, (own, agreed) in enumerate(zip(model.local.buffers, model.shared.buffers, strict=True)):
-            if not torch.equal(own, agreed):
-                sums |= {("edit", index): own - agreed, ("editors", index): (own != agreed).short()}
-        return Packed.of(sums)
+            if (gradient := parameter.grad) is None or id(parameter) not in held:
+                continue
+            if gradient.is_sparse and gradient.sparse_dim() == 1 and gradient._nnz():
+                gradient = gradient.detach().coalesce().cpu()
+                parts = rows.dealt(gradient.indices()[0].numpy(), gradient.values().numpy(), config.slices, seed)
+                for share, part in zip(shares, parts, strict=True):
+                    share.sparse |= {name: part} if part else {}
+            elif name in present and not gradient.is_sparse:
+                self._flat.views[name].copy_(gradient.detach())
+                present[name] = True
+            else:
+                sums["gradient", name] = gradient * work.labels
+        for name in itertools.filterfalse(present.get, present):
+            self._flat.views[name].zero_()
+        for buffer in self._flat.buffers:
+            for share, piece in zip(shares, _cut(buffer.cpu().numpy(), config.slices), strict=True):
+                share.dense.append(Values.of(piece, seed))
+        shares[0].present, shares[0].sums = np.array(list(present.values()), bool), Packed.of(sums) if sums else None
+        return shares
 
-    def apply(self, answer: Packed) -> dict[str, Tensor] | None:
-        if not (sums := answer.value()):
+    def apply(self, config: RoundConfig, slices: Sequence[Gradients | None], note: None) -> dict[str, Tensor] | None:
+        if slices[0] is None or None in slices:
             return None
-        for index, (own, agreed) in enumerate(zip(self._model.local.buffers, self._model.shared.buffers, strict=True)):
-            if ("edit", index) in sums:
-                own.copy_(agreed + (sums["edit", index] / sums["editors", index].clamp_min(1)).to(own.device))
-        labels = sums["labels", None].item() or 1.0
-        return {name: total / labels for (kind, name), total in sums.items() if kind == "gradient"}
+        first, means = slices[0], [own for own in slices if own]
+        assert first.present is not None
+        # New buffers for each step, as an optimizer may keep a gradient.
+        buffers = [_joined([own.dense[i] for own in means], like) for i, like in enumerate(self._flat.buffers)]
+        gradients = dict(itertools.compress(self._flat.views_of(buffers).items(), first.present))
+        sums = first.sums.value() if first.sums else {}
+        others = [(name, total / (first.labels or 1)) for (kind, name), total in sums.items() if kind == "gradient"]
+        for name in dict.fromkeys(name for own in means for name in own.sparse):
+            parameter = self._model.parameters[name]
+            index, values = rows.joined([own.sparse[name] for own in means if name in own.sparse])
+            values = values.view(-1, *parameter.shape[1:]).to(parameter.dtype)
+            others.append((name, torch.sparse_coo_tensor(index[None], values, parameter.shape, check_invariants=True)))
+        for name, gradient in others:
+            gradients[name] = _sum(gradients[name].cpu(), gradient) if name in gradients else gradient
+        self._edits.apply(sums)
+        return gradients
 
 
-def _accumulate(sums: dict[Any, Tensor], contribution: Packed) -> None:
-    for key, part in contribution.value().items():
-        held = sums.get(key)
-        sums[key] = part if held is None else part + held if held.is_sparse else held.add_(part)
+class GradientMerger:
+    def __init__(self, settings: GradientExchange):
+        self._settings = settings
+
+    def merge(self, config: RoundConfig, index: int, shares: Iterable[Gradients]) -> Gradients | None:
+        if config.workers == 1:
+            return next(iter(list(shares)), None)
+        count, labels, present, totals, sums = 0, 0.0, None, list[np.ndarray](), dict[Any, Tensor]()
+        sparse: dict[str, list[tuple[TableRows, float]]] = {}
+        for count, share in enumerate(shares, 1):
+            if count == 1:
+                totals = [
+                    np.zeros(own.rounded.size, "f4") if own.rounded else np.zeros_like(own.exact) for own in share.dense
+                ]
+            for total, own in zip(totals, share.dense, strict=True):
+                if own.rounded:
+                    own.rounded.write_to(total, share.labels, adds=True)
+                else:
+                    torch.from_numpy(total).add_(torch.from_numpy(own.array()), alpha=share.labels)
+            for name, part in share.sparse.items():
+                sparse.setdefault(name, []).append((part, share.labels))
+            for key, tensor in share.sums.value().items() if share.sums else ():
+                sums[key] = _sum(sums[key], tensor) if key in sums else tensor
+            labels, present = labels + share.labels, share.present if present is None else present | share.present
+        if not count:
+            return None
+        seed, factor = self._settings.seed(config, -1 - index), 1 / (labels or 1)
+        mean = Gradients(labels, [Values.of(np.multiply(t, factor, out=t), seed) for t in totals], {}, present)
+        for name, parts in sparse.items():
+            found, values, _ = rows.summed([part for part, _ in parts], [own * factor for _, own in parts])
+            mean.sparse[name] = TableRows(found.astype(np.int32), Values.of(values, seed))
+        mean.sums = Packed.of(sums) if sums else None
+        return mean
+
+    def held_back(self, slices: int, index: int) -> Mapping[int, Tensor]:
+        return {}
+
+
+def _cut(flat: np.ndarray, slices: int) -> list[np.ndarray]:
+    """Near-equal ranges of whole blocks."""
+    blocks = len(flat) // BLOCK
+    return [flat[blocks * i // slices * BLOCK : blocks * (i + 1) // slices * BLOCK] for i in range(slices)]
+
+
+def _joined(pieces: Sequence[Values], like: Tensor) -> Tensor:
+    if pieces[0].rounded is None:
+        return torch.from_numpy(np.concatenate([own.array() for own in pieces])).to(like.device)
+    whole = torch.empty(len(like), dtype=torch.float32)
+    for own, place in zip(pieces, _cut(whole.numpy(), len(pieces)), strict=True):
+        own.rounded.write_to(place)  # type: ignore[union-attr]
+    return whole.to(like)
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    """torch adds a sparse tensor to a dense one, but not the other way round."""
+    return second + first if first.is_sparse else first + second

@@ -5,6 +5,9 @@ smaller than one worker's by as much as the workers disagree. So the mean of N w
 by 1 where their gradients agree, and by up to sqrt(N) where they are independent. Each tensor has its own factor,
 measured on a sample of its entries. Under SGD the mean of the steps is the dense step, and the factor is 1.
 
+Over several steps of its own, a worker reaches the minimum along the steepest directions, and scaling that overshoots.
+So for a round of H steps the factor is the H-th root.
+
 Decoupled weight decay is the same on all workers and must not be scaled. So it is not sent as an update: the workers
 report how much they have decayed, and everyone applies that to the shared weights, which takes it out of the residuals.
 """
@@ -22,13 +25,18 @@ from sharedtraining.training.flat import FlatWeights
 from sharedtraining.training.optimizer_probe import Behaviour
 from sharedtraining.training.strategies.base import ModelView
 
-# Agreement changes slowly, so after the first rounds it is measured only now and then, and smoothed.
-_FIRST_ROUNDS, _PERIOD = 16, 8
-_MEMORY = 0.98  # For each round.
+# Agreement changes slowly, so after the first steps it is measured only now and then, and smoothed.
+_PERIOD = 8
+_MEMORY = 0.98  # For each step.
+_SAMPLES = 64
 
 
-def is_measured(round_: int) -> bool:
-    return round_ < _FIRST_ROUNDS or round_ % _PERIOD == 0
+def row_scales(touchers: np.ndarray, workers: int) -> np.ndarray:
+    """For rows of a sparse table that this many workers have moved: from their mean over all workers to a full step.
+
+    Dense training takes a whole step on a row that only one worker has seen. Steps of several are independent.
+    """
+    return (workers / np.sqrt(touchers)).astype(np.float32)
 
 
 class Measurement(msgspec.Struct, array_like=True):
@@ -65,29 +73,28 @@ class Sampler:
                 if behaviour.decay:  # A schedule may change `weight_decay` too, so the figure is kept relative to it.
                     group = group_of[id(parameter)]
                     self._decayed.append((row, parameter, group, behaviour.decay / (group.get("weight_decay") or 1)))
-        self._shape = len(row_of), int(np.clip(model.local.parameters / len(row_of) / 256, 16, 64))
+        self._shape = len(row_of), _SAMPLES
         self._kept, self._reported = [1.0] * len(row_of), np.zeros(len(row_of))
         self._samples: np.ndarray | None = None
 
     @contextlib.contextmanager
-    def around_step(self, seed: int | None) -> Iterator[None]:
-        """Count an optimizer step's decay and, with a `seed`, sample it."""
+    def around_step(self, seed: int, measure: bool) -> Iterator[None]:
+        """Count an optimizer step's decay and, to `measure`, sample it unless the round has a sample already."""
         kept_now = {}
         for row, parameter, group, share in self._decayed:
             if parameter.grad is not None:
                 rate = 1.0 if group.get("lr") is None else float(group["lr"])
                 kept_now[row] = 1 - share * rate * group.get("weight_decay", 1)
                 self._kept[row] *= kept_now[row]
-        if seed is None or not self._sampled:
+        if not (measure and self._sampled) or self._samples is not None:
             yield
             return
         draws, samples, stepping = np.random.default_rng(seed).random(self._shape), torch.zeros(self._shape), []
         for row, (parameter, behaviour) in self._sampled.items():
             weights, gradient = parameter.detach(), parameter.grad
             places = torch.from_numpy((draws[row] * weights.numel()).astype(np.int64)).to(weights.device)
-            if gradient is not None and gradient.is_sparse:
-                samples[row] = _sketch(gradient, seed, self._shape[1])
-            elif gradient is not None and behaviour.normalises == "step":
+            gradient = gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+            if gradient is not None and behaviour.normalises == "step":
                 stepping.append((row, weights, places, weights.take(places) * kept_now.get(row, 1)))
             elif gradient is not None:
                 samples[row] = gradient.take(places) + (behaviour.l2 and behaviour.l2 * weights.take(places))
@@ -119,38 +126,35 @@ class Agreement:
     """
 
     def __init__(self, names: Sequence[str], state: Mapping[str, Sequence[float]]):
-        self._names, self._round, self._scales = names, 0, dict[int, np.ndarray]()
+        self._names, self._step, self._measurements = names, 0, 0
+        self._scales: dict[tuple[int, int], np.ndarray] = {}
         self._common, self._whole = np.array([state.get(name, (0.0, 0.0)) for name in names]).T
 
-    def observe(self, measurement: Measurement | None, round_: int) -> np.ndarray | None:
+    def is_due(self, step: int) -> bool:
+        return self._measurements < _PERIOD or step >= self._step + _PERIOD
+
+    def observe(self, measurement: Measurement | None, step: int) -> np.ndarray | None:
         """Returns the workers' mean decay, if there is any."""
         if measurement is None:
             return None
+        kept, self._step = _MEMORY ** max(1, step - self._step), step
+        self._measurements += 1
         if (workers := measurement.workers) > 1:
             # The square of the sum holds each worker's own square, and the products of all pairs of workers.
             pairs = np.square(measurement.samples, dtype=np.float64).sum(1) - measurement.squares
-            kept, self._round = _MEMORY ** (round_ - self._round), round_
             self._common = kept * self._common + (1 - kept) * np.nan_to_num(pairs / (workers * (workers - 1)))
             self._whole = kept * self._whole + (1 - kept) * np.nan_to_num(measurement.squares / workers)
             self._scales = {}
         return (measurement.decay / workers).astype(np.float32) if measurement.decay.any() else None
 
-    def scales(self, workers: int) -> np.ndarray:
+    def scales(self, workers: int, steps: int) -> np.ndarray:
         """One worker's gradient over the mean of this many, in length; 1 for a tensor that was never measured."""
-        if workers not in self._scales:
+        if (workers, steps) not in self._scales:
             common = np.divide(self._common, self._whole, out=np.ones_like(self._whole), where=self._whole > 0).clip(
                 0, 1
             )
-            self._scales[workers] = (common + (1 - common) / workers) ** -0.5
-        return self._scales[workers]
+            self._scales[workers, steps] = ((common + (1 - common) / workers) ** (-0.5 / steps)).astype(np.float32)
+        return self._scales[workers, steps]
 
     def state(self) -> dict[str, list[float]]:
         return dict(zip(self._names, np.stack([self._common, self._whole], 1).tolist(), strict=True))
-
-
-def _sketch(gradient: Tensor, seed: int, width: int) -> Tensor:
-    """A sample would miss the few rows of a sparse gradient. Sums of its rows with random signs keep its geometry."""
-    rows, values = gradient._indices()[0], gradient._values().reshape(gradient._nnz(), -1)
-    hashes = (rows + seed) * 0x9E3779B97F4A7C1 >> 32
-    signed = values[:, seed % values.shape[1]] * (1 - 2 * (hashes >> 16 & 1))
-    return signed.new_zeros(width).index_add_(0, hashes % width, signed)

@@ -42,8 +42,11 @@ class StreamedBatches:
     def __init__(self, wait_for_more: Callable[[], None]):
         self._wait_for_more = wait_for_more
         self._arrived: dict[tuple[int, int], StepRows] = {}
+        self._ends: dict[int, int] = {}
 
     def take(self, message: Batches) -> None:
+        if message.end is not None:
+            self._ends = {message.epoch: message.end}
         for step, batches in message.steps.items():
             rows = [{(field, slot): column for field, slot, column in batch} for batch in batches]
             self._arrived[message.epoch, step] = StepRows(rows)
@@ -51,6 +54,8 @@ class StreamedBatches:
     def rows(self, train: Train, step: int, wait: bool) -> StepRows | None:
         """Each step's are given once. Unless told to `wait`, None for those that have not come."""
         while wait and (train.epoch.number, step) not in self._arrived:
+            if step >= self._ends.get(train.epoch.number, step + 1):
+                return StepRows([])
             self._wait_for_more()
         return self._arrived.pop((train.epoch.number, step), None)
 

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,24 +18,29 @@ from sharedtraining.training.serialization import checksum
 from sharedtraining.training.spec import TrainingSpec
 from sharedtraining.training.state import TrainingState
 from sharedtraining.training.strategies.base import ModelView, RoundConfig, Strategy
+from sharedtraining.training.strategies.costs import StepShape, graph_size
 from sharedtraining.training.worker.batches import seed_generators
 from sharedtraining.training.worker.buffers import BufferSync
 
 
 @dataclass(frozen=True)
 class StepLoss:
-    """The loss of one step, and the labels that it is a mean over. For a loss of several terms, the examples."""
+    """The loss of one step, and the labels that it is a mean over. For a loss of several terms, the examples.
+
+    A replica's first step also has its `shape`.
+    """
 
     mean: float
     count: float
+    shape: StepShape | None = None
 
 
 class Replica:
     """
     Attributes:
         local: The trained weights with which this model computes. Its parameters are views of them.
-        shared: The weights that are equal on all replicas.
-        strategy_side: This replica's side of the strategy.
+        shared: The strategy's copy of them. If it keeps residuals, these are the ones that are equal on all replicas.
+        strategy_side: This replica's side of the `strategy`, and `merger` what merges the slice that it may own.
     """
 
     def __init__(self, spec: TrainingSpec, feed: Feed | None = None, device: str = "cpu"):
@@ -52,6 +56,7 @@ class Replica:
         self._tensors = self._state.all_tensors()
         self._parameters = {name: t for name, t in self._tensors.items() if isinstance(t, torch.nn.Parameter)}
         self._trained: dict[str, Tensor] = {}
+        self._has_stepped = False
         if not spec.model.training:  # Otherwise keep the modes as they are: some layers may be frozen on purpose.
             spec.model.train()
 
@@ -64,16 +69,14 @@ class Replica:
                 parameter.data = self.local.views[name]
             self._state.restore_views()
             self._addresses = [parameter.data_ptr() for parameter in self._trained.values()]
-        self._clear_gradients()
+        self.clear_gradients()
         self._optimizers.set_mode(training=True)
         self._state.load(tensors, self.device)
         self._spec.load_state(state)
         self.local.load(tensors)
         self.shared.copy_from(self.local)
-        self._scheduler_steps, self._steps_locally = state.scheduler_steps, strategy.steps_locally
-        self.strategy_side = strategy.worker_side(
-            ModelView(self.local, self.shared, self._parameters, self._state, self._optimizers)
-        )
+        self._scheduler_steps = state.scheduler_steps
+        self._use(strategy)
         self.buffers = BufferSync(self._state, self.device, floats=not strategy.averages_buffers)
         self._groups, held = len(self._optimizers.groups()), set(map(id, self._optimizers.parameters()))
         self._frozen = [
@@ -83,17 +86,26 @@ class Replica:
         ]
         self._as_loaded = {name: checksum(tensor) for name, tensor in self._outside_flat_weights().items()}
 
+    def switch(self, strategy: Strategy, tensors: Mapping[str, Tensor] | None = None) -> None:
+        """Go on with another strategy, from these trained `tensors` or else the present ones."""
+        if tensors is not None:
+            self.local.load(tensors)
+        if not self.strategy.keeps_residuals:
+            self.shared.copy_from(self.local)
+        self._use(strategy)
+
+    def checksum(self) -> int:
+        """Of the weights that are equal on all replicas."""
+        return (self.shared if self.strategy.keeps_residuals else self.local).checksum()
+
     def train_on(self, batches: Sequence[DataSet], config: RoundConfig) -> StepLoss:
         """One step's forward and backward passes, and the optimizer's step unless the strategy wants the gradients."""
         loss = self._backward(batches)
-        self._step(config) if self._steps_locally else self._reclaim_weights()
+        self._step(config) if self.strategy.steps_locally else self._reclaim_weights()
         return loss
 
-    def apply(self, answer: Any, config: RoundConfig) -> None:
-        """Take in a round's answer, and step on the gradients that it may hold."""
-        if (gradients := self.strategy_side.apply(answer)) is None:
-            return
-        self._clear_gradients()
+    def step_on(self, gradients: Mapping[str, Tensor], config: RoundConfig) -> None:
+        """The optimizer's step on the gradients that a round has given."""
         for name, gradient in gradients.items():
             parameter = self._parameters[name]
             if gradient.is_sparse or parameter.is_contiguous():
@@ -161,15 +173,37 @@ class Replica:
                 sums[place] += value * term.count if term.count else 0.0
                 counts[place] += term.count
             first, *others = (
-                term.mean if term.count == total else term.mean * (term.count / total)
-                for term, total in zip(terms, expected, strict=True)
+                term.mean if term.count == whole else term.mean * (term.count / whole)
+                for term, whole in zip(terms, expected, strict=True)
             )
-            sum(others, first).backward()
+            total = sum(others, first)
+            graph = None if self._has_stepped else graph_size(total)
+            total.backward()
         if len(counts) == 1 and counts[0] and not math.isclose(counts[0], expected[0]):
             # The user's own function ignored or weighed some labels, which showed only as it ran.
             torch._foreach_mul_(self._gradient_values(), expected[0] / counts[0])
         mean = sum(total / count for total, count in zip(sums, counts, strict=True) if count)
-        return StepLoss(mean, counts[0] if len(counts) == 1 else any(counts) * sum(b.num_examples for b in batches))
+        rows, self._has_stepped = sum(batch.num_examples for batch in batches), True
+        shape = graph and self._shape(graph[0] * len(batches), graph[1] * len(batches), rows)
+        return StepLoss(mean, counts[0] if len(counts) == 1 else any(counts) * rows, shape or None)
+
+    def _shape(self, operations: int, activations: int, rows: int) -> StepShape:
+        tied = {view.base for view in self._state.views.values()}
+        tables = {
+            name: parameter.grad._values().numel()
+            for name, parameter in self._trained.items()
+            if parameter.grad is not None and parameter.grad.is_sparse and name not in tied
+        }
+        weights = sum(parameter.numel() for name, parameter in self._trained.items() if name not in tables)
+        return StepShape(operations, activations, rows, weights, tables, not self.device.startswith("cuda"))
+
+    def _use(self, strategy: Strategy) -> None:
+        view = ModelView(self.local, self.shared, self._parameters, self._state, self._optimizers)
+        self.strategy, self.strategy_side, self.merger = (
+            strategy,
+            strategy.worker_side(view),
+            strategy.merger(self.local),
+        )
 
     def _step(self, config: RoundConfig) -> None:
         # Clipping is written out because `clip_grad_norm_` does not take sparse gradients.
@@ -180,7 +214,7 @@ class Replica:
         with self.strategy_side.around_step(config):
             self._optimizers.step()
             self._reclaim_weights()
-        self._clear_gradients()
+        self.clear_gradients()
 
     def _reclaim_weights(self) -> None:
         """Code that assigns `parameter.data` moves the weights out of the flat buffer. Move them back."""
@@ -202,7 +236,7 @@ class Replica:
                 values.append(parameter.grad)
         return values
 
-    def _clear_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
 

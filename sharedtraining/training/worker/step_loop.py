@@ -1,7 +1,7 @@
 """A worker's side of the rounds. Every strategy, under Spark and under ParallelWrapper, runs this one loop."""
 
-import functools
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sharedtraining.coordination.task import Connection
@@ -10,7 +10,9 @@ from sharedtraining.data.rows import count
 from sharedtraining.metrics.history import WORKER_PHASES
 from sharedtraining.training.messages import Round, RoundOrder, Train, Update, WorkerStats
 from sharedtraining.training.serialization import Packed
-from sharedtraining.training.strategies.base import RoundConfig, Work
+from sharedtraining.training.strategies.base import Work
+from sharedtraining.training.strategies.choice import Payload
+from sharedtraining.training.strategies.divergence_guard import STEPS_OVER_LIMIT
 from sharedtraining.training.worker.batches import PartitionBatches, StreamedBatches, seed_generators
 from sharedtraining.training.worker.replica import Replica
 
@@ -28,45 +30,60 @@ class _Step:
 
 
 class StepLoop:
-    """It does not know its place in the data: each Train says where to go on. `stats` go with the next Update."""
+    """It does not know its place in the data: each Train says where to go on.
+
+    Attributes:
+        stats: Go with the next Update.
+        last_examples: Of its latest round that had any, which is its weight in a snapshot.
+    """
 
     def __init__(self, connection: Connection, replica: Replica, source: PartitionBatches | StreamedBatches):
         self._connection, self._replica, self._source = connection, replica, source
         self.stats = WorkerStats(connection.index, [0] * len(WORKER_PHASES))
         self._loaded: _Step | None = None
+        self.last_examples = self._steps_over_limit = 0
 
     def run(self, train: Train) -> None:
         """Take part in rounds until the coordinator orders no further one."""
         self._train, self._step, self._clock = train, train.first_step, time.perf_counter_ns()
         order: RoundOrder | None = train.order
         while order is not None:
-            self._take_steps(order.before, order.config)
+            self._take_steps(order)
             self._send_update(order)
-            # While the round travels, compute the next steps if it overlaps them, and load the next batch.
-            self._take_steps(order.after, order.config)
-            self._load(wait=False)
-            answer = self._connection.answer(Round)
+            self._load(wait=False)  # While the round travels.
+            answer, slices = self._connection.answer(Round, Payload)
             self._lap(_WAIT)
-            self._replica.apply(answer.payload, order.config)
+            gradients = self._replica.strategy_side.apply(order.config, slices, answer.note)
+            del slices
+            self._lap(_APPLY)
+            if gradients is not None:
+                self._replica.step_on(gradients, order.config)
+                del gradients
+                self.stats.optimizer_micros += self._lap(_COMPUTE)
             if answer.buffers is not None and order.buffer_source != self._connection.index:
                 self._replica.buffers.follow(answer.buffers.value())
             self._lap(_APPLY)
             order = answer.order
 
-    def _take_steps(self, scheduler_steps: list[int], config: RoundConfig) -> None:
-        for times in scheduler_steps:
+    def _take_steps(self, order: RoundOrder) -> None:
+        for times in order.steps:
             step, stats = self._load(wait=True), self.stats
             self._replica.advance_scheduler(times, self._train.validation_loss)
             if step is not None and step.batches:
                 seed_generators(self._replica.device, *step.key)
-                loss = self._replica.train_on(step.batches, config)
+                loss = self._replica.train_on(step.batches, order.config)
                 stats.examples += step.examples
                 stats.loss_sum += loss.mean * loss.count
                 stats.loss_count += loss.count
-                stats.cursor = step.cursor
+                stats.cursor, stats.shape = step.cursor, loss.shape or stats.shape
+                is_over = order.loss_limit is not None and loss.count and loss.mean > order.loss_limit
+                self._steps_over_limit = self._steps_over_limit + 1 if is_over else 0
             stats.steps += 1
             self._step, self._loaded = self._step + 1, None
             self._lap(_COMPUTE)
+            if self._steps_over_limit >= STEPS_OVER_LIMIT:
+                stats.is_over_limit, self._steps_over_limit = True, 0
+                return
 
     def _load(self, wait: bool) -> _Step | None:
         """The coming step's batches, which are kept until it is taken."""
@@ -84,32 +101,32 @@ class StepLoop:
 
     def _send_update(self, order: RoundOrder) -> None:
         """Send what the steps since the last Update gave."""
-        stats, replica, side = self.stats, self._replica, self._replica.strategy_side
-        work = Work([stats.worker], stats.examples, stats.loss_count, stats.loss)
-        payload = side.contribution(order.config, work) if stats.examples else None
+        stats, replica, side, config = self.stats, self._replica, self._replica.strategy_side, order.config
+        shares, note = [None] * config.slices, None
+        if stats.examples:
+            shares, note = side.shares(config, Work(stats.worker, stats.examples, stats.loss_count)), side.note
+            self.last_examples = stats.examples
+        replica.clear_gradients()
         is_source = order.buffer_source == stats.worker
         buffers = Packed.of(replica.buffers.lead()) if is_source else None
         backup = Packed.of(replica.buffers.unwatched()) if is_source and order.backup else None
         stats.threshold, stats.density, stats.trains_more = side.threshold, side.density, replica.trains_more()
         self._lap(_ENCODE)
         self.stats = WorkerStats(stats.worker, [0] * len(WORKER_PHASES))
-        combine = functools.partial(self._combine, order.config)
-        self._connection.contribute(Update([stats], payload, buffers, backup), combine, in_turn=order.config.dense)
+
+        def merge(index: int, given: Iterable[Payload]) -> Payload:
+            self._lap(_WAIT)
+            merged = replica.merger.merge(config, index, filter(None, given))
+            self._lap(_ENCODE)
+            return merged
+
+        head = Update(stats, note, buffers, backup)
+        self._connection.contribute(head, shares, Payload, merge, in_turn=replica.strategy.is_dense)
         self._lap(_WAIT)
 
-    def _combine(self, config: RoundConfig, updates: list[Update]) -> Update:
-        """What this worker passes on when it is a relay."""
-        self._lap(_WAIT)
-        payloads = [update.payload for update in updates if update.payload is not None]
-        payload = (
-            self._replica.strategy_side.combine(config, payloads) if len(payloads) > 1 else next(iter(payloads), None)
-        )
-        self._lap(_ENCODE)
-        source = next((update for update in updates if update.buffers is not None), updates[0])
-        return Update([stats for update in updates for stats in update.stats], payload, source.buffers, source.backup)
-
-    def _lap(self, phase: int) -> None:
-        """Count the time since the last call towards this phase."""
+    def _lap(self, phase: int) -> int:
+        """Count the microseconds since the last call towards this phase, and return them."""
         now = time.perf_counter_ns()
-        self.stats.micros[phase] += (now - self._clock) // 1000
-        self._clock = now
+        micros, self._clock = (now - self._clock) // 1000, now
+        self.stats.micros[phase] += micros
+        return micros

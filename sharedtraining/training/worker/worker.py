@@ -1,6 +1,7 @@
 """A worker: stores its partition, joins the coordinator, and does as that says until it is stopped."""
 
 import contextlib
+import functools
 import pickle
 import socket
 import time
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from sharedtraining.coordination.messages import Message
 from sharedtraining.coordination.task import Connection, Launch, Stopped, Unreachable, run_task
@@ -15,9 +17,21 @@ from sharedtraining.data.partition import Chunk, LocalPartition
 from sharedtraining.data.scratch import DEFAULT_SCRATCH, Scratch
 from sharedtraining.errors import TrainingError
 from sharedtraining.model.objective import Objective
-from sharedtraining.training.messages import Batches, Load, Prepare, Ready, Report, ReportRequest, Train, Validate
+from sharedtraining.training.messages import (
+    Average,
+    Batches,
+    Load,
+    Prepare,
+    Ready,
+    Report,
+    ReportRequest,
+    Switch,
+    Train,
+    Validate,
+)
 from sharedtraining.training.serialization import Packed
 from sharedtraining.training.state import TrainingState
+from sharedtraining.training.strategies import snapshots
 from sharedtraining.training.strategies.base import Strategy
 from sharedtraining.training.worker.batches import PartitionBatches, StreamedBatches
 from sharedtraining.training.worker.replica import Replica
@@ -82,6 +96,7 @@ class Worker:
         """Follow the coordinator over one connection. A worker that was never sent the weights has no result."""
         self._connection, self._stream = connection, StreamedBatches(connection.route.wait)
         self._loop: StepLoop | None = None
+        self._mean: dict[str, Tensor] = {}
         connection.interrupt = self._interrupt
         with contextlib.suppress(Stopped):
             while True:
@@ -96,16 +111,24 @@ class Worker:
                         self._load(load, is_first=self._loop is None)
                         source = self._stream if self._chunks is None else self._own_batches
                         self._loop = self._loop or StepLoop(connection, self._replica, source)
+                        self._loop.last_examples, self._mean = 0, {}
+                    case Switch(choice, tensors):
+                        self._replica.switch(
+                            choice.applied_to(self._setup.strategy), tensors.value() if tensors else None
+                        )
+                    case Average() as average:
+                        self._average(average)
                     case Train() as train if self._loop is not None:
+                        self._mean = {}
                         self._loop.run(train)
                     case ReportRequest() as request:
                         self._report(request)
                     case Validate(tensors):
-                        with self._replica.evaluating_with(tensors.value()):
+                        with self._replica.evaluating_with(self._mean | tensors.value()):
                             connection.send(validate(self._validator, self._partition, self._setup.batch_size))
         if self._loop is None or self._load_seconds is None:
             return None
-        checksum = self._replica.shared.checksum()
+        checksum = self._replica.checksum()
         return SharedTrainingResult(connection.index, socket.gethostname(), self._load_seconds, checksum)
 
     def _interrupt(self, message: Message) -> bool:
@@ -156,12 +179,19 @@ class Worker:
             usual = np.arange(len(unusual), min(len(self._partition.training), self._setup.batch_size))
             self._replica.objective.rehearse(self._partition.training.read(np.append(unusual, usual)))
 
-    def _report(self, request: ReportRequest) -> None:
+    def _average(self, average: Average) -> None:
         assert self._loop is not None
+        replica, config, examples = self._replica, average.config, self._loop.last_examples
+        shares = snapshots.shares_of(replica.local, examples, config.slices) if examples else [None] * config.slices
+        merge = functools.partial(snapshots.merge, replica.merger, config)
+        self._connection.contribute(average, shares, Packed | None, merge, in_turn=True)
+        self._mean = snapshots.joined(replica.shared, self._connection.answer(Average, Packed)[1])
+
+    def _report(self, request: ReportRequest) -> None:
         replica = self._replica
-        tensors = dict(replica.strategy_side.weights() if request.weights else {}) | replica.other_changed_tensors()
+        tensors = dict(replica.local.views if request.weights else {}) | replica.other_changed_tensors()
         state = Packed.of(replica.state().to_plain()) if request.state else None
-        self._connection.send(Report(replica.shared.checksum(), Packed.of(tensors), state, self._loop.stats))
+        self._connection.send(Report(replica.checksum(), Packed.of(tensors), state))
 
 
 def _from_spark(chunks: Iterable[Chunk]) -> Iterator[Chunk]:

@@ -1,0 +1,74 @@
+"""Our trainer at its default settings, with each worker in a process of its own."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+
+from benchmarks.time_to_quality.slowdown import Slowdown, StepClock
+from benchmarks.time_to_quality.switch import Switch
+from benchmarks.time_to_quality.workloads import Workload
+from sharedtraining import DataSet, Listener, TrainingStats, TransportConfig
+from sharedtraining.testing import inprocess
+from sharedtraining.testing.hosts import inside
+from sharedtraining.testing.processes import Attempts
+from sharedtraining.training.config import FitConfig
+from sharedtraining.training.spec import TrainingSpec
+from sharedtraining.training.strategies.base import Strategy
+from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
+from sharedtraining.training.worker import step_loop, worker
+
+ON_A_CLUSTER = ThresholdSharing(adaptive=True)
+
+
+def train(
+    work: Workload, workers: int, strategy: Strategy, task=worker.work, clock=None, listeners=(), transport=None
+) -> tuple[torch.nn.Module, TrainingStats]:
+    model, optimizers, schedulers = work.build(0)
+    if clock:
+        model.register_forward_pre_hook(clock)
+    spec = TrainingSpec(model, work.loss, optimizers, schedulers, "step")
+    settings = FitConfig(work.joined_batch // workers, epochs=work.epochs, listeners=listeners)
+    options = {"strategy": strategy, "transport": transport, "task": task}
+    return model, inprocess.train(spec, DataSet(*work.data()[0]), workers, settings, **options)
+
+
+class _Meter(Listener):
+    """Slows the driver too, and reads the links after each round. Stops once a plan has held for a while."""
+
+    uses_model = False
+
+    def __init__(self, switch: Switch, factor: float, rounds: int):
+        self.switch, self.slowdown, self.rounds, self.readings = switch, Slowdown(factor), rounds, []
+
+    def on_round(self, run) -> None:
+        self.readings.append((run.step, list(getattr(self.switch, "bytes", ()))))
+        if run.step > 1:
+            self.slowdown.start()
+        self.slowdown()
+        if sum(step > max(run.stats.plans[-1].step, 8) for step, _ in self.readings) > self.rounds:
+            run.stop()
+
+
+def timed(work: Workload, workers: int, switch: Switch, clock: StepClock, factor: float, rounds: int):
+    """Runs until a plan has held for this many rounds. Returns the stats, and by round the step and the links' bytes."""
+    meter, transport = _Meter(switch, factor, rounds), TransportConfig(controller_address=switch.ip(0), connect_timeout=60)
+    hosts = [switch.path(1 + rank) for rank in range(workers)]
+    with Attempts(hosts, 1, _slowed_work) as attempts, inside(switch.path(0)):
+        return train(work, workers, ON_A_CLUSTER, attempts, clock, [meter], transport)[1], meter.readings
+
+
+def _slowed_work(*arguments):
+    """Sleeps at the end of each phase too, so that the planner sees the phases in their true proportions."""
+    lap = step_loop.StepLoop._lap
+
+    @functools.wraps(lap)
+    def slowed_lap(loop, phase):
+        for hook in loop._replica._spec.model._forward_pre_hooks.values():
+            hook.slowdown()
+        return lap(loop, phase)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(step_loop.StepLoop, "_lap", slowed_lap))
+        return worker.work(*arguments)
