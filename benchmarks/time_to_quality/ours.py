@@ -47,13 +47,19 @@ class _Meter(Listener):
         if run.step > 1:
             self.slowdown.start()
         self.slowdown()
-        if sum(step > max(run.stats.plans[-1].step, 8) for step, _ in self.readings) > self.rounds:
+        # Updates must outlast the planner's next look at them, which comes after eight rounds.
+        plan = run.stats.plans[-1]
+        least = self.rounds if plan.strategy != "threshold updates" or len(run.stats.plans) > 2 else max(self.rounds, 8)
+        if sum(step > max(plan.step, 8) for step, _ in self.readings) > least:
             run.stop()
 
 
 def timed(work: Workload, workers: int, switch: Switch, clock: StepClock, factor: float, rounds: int):
     """Runs until a plan has held for this many rounds. Returns the stats, and by round the step and the links' bytes."""
-    meter, transport = _Meter(switch, factor, rounds), TransportConfig(controller_address=switch.ip(0), connect_timeout=60)
+    meter, transport = (
+        _Meter(switch, factor, rounds),
+        TransportConfig(controller_address=switch.ip(0), connect_timeout=60),
+    )
     hosts = [switch.path(1 + rank) for rank in range(workers)]
     with Attempts(hosts, 1, _slowed_work) as attempts, inside(switch.path(0)):
         return train(work, workers, ON_A_CLUSTER, attempts, clock, [meter], transport)[1], meter.readings

@@ -41,7 +41,9 @@ def train(
     """The held-out loss after these steps; with a `clock`, nothing is scored."""
     with tempfile.TemporaryDirectory() as directory:
         arguments = peer, replace(work, rate=work.rate * peer.rate), workers, steps, clock, Path(directory)
-        processes = [FORKS.Process(target=_work, args=(rank, hosts and hosts[rank], *arguments)) for rank in range(workers)]
+        processes = [
+            FORKS.Process(target=_work, args=(rank, hosts and hosts[rank], *arguments)) for rank in range(workers)
+        ]
         for process in processes:
             process.start()
         for process in processes:

@@ -32,7 +32,9 @@ class Switch:
             for name in self._names:
                 subprocess.run(["ip", "netns", "add", name], check=True)
                 stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-            process = FORKS.Process(target=_carry, args=(self._names, 8 / bits_per_second, round_trip / 2, self.bytes, ready))
+            process = FORKS.Process(
+                target=_carry, args=(self._names, 8 / bits_per_second, round_trip / 2, self.bytes, ready)
+            )
             process.start()
             stack.callback(process.kill)
             assert ready.wait(60)

@@ -30,7 +30,7 @@ class Rounded(msgspec.Struct, array_like=True):
         padded = np.append(flat, np.zeros(-len(flat) % BLOCK, np.float32)) if len(flat) % BLOCK else flat
         exponents = np.empty(len(padded) // BLOCK, np.uint8)
         codes = np.empty((len(exponents), _BLOCK_BYTES), np.uint8)
-        if (blocks := _round(padded.view(np.int32).reshape(-1, BLOCK), seed & 0x7FFFFFFF, exponents, codes)) < 0:
+        if (blocks := _round(padded.reshape(-1, BLOCK), seed & 0x7FFFFFFF, exponents, codes)) < 0:
             raise FloatingPointError("the update holds NaN or infinity")
         return cls(len(flat), exponents, codes[:blocks])
 
@@ -46,21 +46,21 @@ class Rounded(msgspec.Struct, array_like=True):
 
 
 @kernel
-def _round(bits: np.ndarray, seed: int, exponents: np.ndarray, codes: np.ndarray) -> int:
+def _round(values: np.ndarray, seed: int, exponents: np.ndarray, codes: np.ndarray) -> int:
     """Returns the blocks that are not zero, or -1 for a value that is not finite.
 
     A float's bits grow with its size, evenly within each power of two. So adding 22 random bits and dropping the lowest
     22 rounds it without bias. Each step is cut back to int32, which lets the loops use the widest vectors.
     """
     code, unit, found = np.empty(BLOCK, np.uint8), np.empty(1, np.int32), 0
-    noise = np.empty(BLOCK, np.int32)
+    noise, bits, unit_value = np.empty(BLOCK, np.int32), values.view(np.int32), unit.view(np.float32)
     for i in range(BLOCK):
         noise[i] = (i * 0x278DDE + (i * i * (seed | 1) * 0x9E3779B1 >> 9)) & 0x3FFFFF
     state = np.uint64(seed) * np.uint64(0x9E3779B97F4A7C15)
     for block in range(len(bits)):
-        own, most = bits[block], np.int32(0)
+        most = np.int32(0)
         for i in range(BLOCK):
-            most = max(most, np.int32(own[i] & 0x7FFFFFFF))
+            most = max(most, np.int32(bits[block, i] & 0x7FFFFFFF))
         top = (most >> 23) + 1
         if top >= 255:
             return -1
@@ -70,19 +70,17 @@ def _round(bits: np.ndarray, seed: int, exponents: np.ndarray, codes: np.ndarray
         state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
         shift, zero = np.int32(state >> np.uint64(42)), np.int32(2 * top - 31)
         unit[0] = (zero + 1) << 22
-        least, step = unit[0], unit.view(np.float32)[0] * np.float32(2.0**-22)
-        sizes = own.view(np.float32)
+        least, step = unit[0], unit_value[0] * np.float32(2.0**-22)
         for i in range(BLOCK):
-            size, draw = np.int32(own[i] & 0x7FFFFFFF), np.int32(np.int32(noise[i] + shift) & 0x3FFFFF)
+            size, draw = np.int32(bits[block, i] & 0x7FFFFFFF), np.int32(np.int32(noise[i] + shift) & 0x3FFFFF)
             level = np.int32(np.int32(np.int32(size + draw) >> 22) - zero)
-            tiny = np.int32(abs(sizes[i]) > np.float32(draw) * step)
-            code[i] = (tiny if size < least else level) | np.int32(np.int32(own[i] >> 26) & 32)
-        out = codes[found]
+            tiny = np.int32(abs(values[block, i]) > np.float32(draw) * step)
+            code[i] = (tiny if size < least else level) | np.int32(np.int32(bits[block, i] >> 26) & 32)
         for i in range(16):  # The last 16 codes fill the top two bits of the first 48.
             last = code[48 + i]
-            out[i] = code[i] | last << 6
-            out[16 + i] = code[16 + i] | last >> 2 << 6
-            out[32 + i] = code[32 + i] | last >> 4 << 6
+            codes[found, i] = code[i] | last << 6
+            codes[found, 16 + i] = code[16 + i] | last >> 2 << 6
+            codes[found, 32 + i] = code[32 + i] | last >> 4 << 6
         found += 1
     return found
 

@@ -18,14 +18,14 @@ class Span:
 
     end: float = 0.0
     rounds: int = 0
-    steps: int = 0
-    scale: float = 0.0
     examples: int = 0
     loss_sum: float = 0.0
     bytes: int = 0
     messages: int = 0
     threshold: float = 0.0
     density: float = 0.0
+    steps: int = 0
+    scale: float = 0.0
     worker_seconds: dict[int, np.ndarray] = field(default_factory=dict)
 
     def add_message(self, examples: int, loss: float, threshold: float, density: float) -> None:

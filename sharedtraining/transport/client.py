@@ -80,12 +80,13 @@ class Client:
 
     def read(self, ready: Container[object]) -> Parts:
         """For a caller that polls `sockets` itself: a message, or no parts if there is none, or DisconnectedError."""
-        if not self.is_connected and self._events in ready:
-            self._read_event()
-        elif self._socket in ready:
+        if self._socket in ready:
             return receive_parts(self._socket)[0]  # The server's probes have no parts.
-        elif self._events in ready:
-            raise DisconnectedError(f"lost the connection to {self._address}")
+        if self._events in ready:
+            was_connected = self.is_connected
+            self._read_event()
+            if was_connected:
+                raise DisconnectedError(f"lost the connection to {self._address}")
         return []
 
     def _await_handshake(self, timeout: float) -> None:
@@ -97,4 +98,4 @@ class Client:
 
     def _read_event(self) -> None:
         event = np.frombuffer(self._events.recv_multipart()[0], np.uint16, 1)[0]
-        self.is_connected = bool(event == zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        self.is_connected |= bool(event == zmq.EVENT_HANDSHAKE_SUCCEEDED)

@@ -1,7 +1,6 @@
 """A worker's connections to other workers: a server for those that send it shares, and a client for each owner."""
 
 import ipaddress
-import math
 import time
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
@@ -42,10 +41,8 @@ class Mesh:
     def sockets(self) -> list[zmq.Socket]:
         return [*self.server.sockets, *(socket for client in self._clients.values() for socket in client.sockets)]
 
-    @property
-    def milliseconds_to_wait(self) -> int:
-        """Until the next attempt to connect must be given up; -1 if there is none."""
-        return max(0, math.ceil(1000 * (min(self._deadlines.values()) - time.monotonic()))) if self._deadlines else -1
+    def socket_to(self, owner: Owner) -> list[zmq.Socket]:
+        return [self._clients[owner].sockets[0]] if owner in self._clients else []
 
     def send(self, owner: Owner, message: Sequence) -> None:
         if owner not in self._clients:
@@ -57,15 +54,18 @@ class Mesh:
     def read(self, ready: Container[object]) -> Iterator[tuple[Peer | None, Parts]]:
         """After a poll of `sockets`, the messages that have come. Those to the server have their sender."""
         if self.server.sockets[0] in ready:
-            while event := self.server.receive(0):
-                if event[1] is not None:  # Of a worker that is gone, the coordinator will tell.
-                    yield event[0], event[1]
+            event = self.server.receive(0)
+            if event and event[1] is not None:  # Of a worker that is gone, the coordinator will tell.
+                yield event[0], event[1]
         for owner, client in list(self._clients.items()):
             try:
                 if message := client.read(ready):
                     yield None, message
             except DisconnectedError:
                 self._drop(owner)
+
+    def give_up_late_connections(self) -> None:
+        """Call it only when a poll of all `sockets` has found nothing."""
         for owner, deadline in list(self._deadlines.items()):
             if self._clients[owner].is_connected:
                 del self._deadlines[owner]

@@ -18,7 +18,7 @@ from sharedtraining.transport.mesh import Mesh, Owner
 from sharedtraining.transport.multicast import Receiver
 from sharedtraining.transport.server import Peer
 
-_READABLE = int(zmq.POLLIN)
+_READABLE, _POLL_MILLISECONDS = int(zmq.POLLIN), 100
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Route:
             for index in sorted(set(range(self.slices)) - {rank}, key=lambda own: (own - rank) % self.slices):
                 mesh.send(self._owners[index], Envelope(Tag.SHARE, self._round, [rank]).around(shares[index]))
             while rank < self.slices and len(now.arrived) < self._workers - 1 and not self._stand_in:
-                self.wait()
+                self.wait(mesh.server.sockets)
             if not self._stand_in:
                 own = {}
                 if rank < self.slices:
@@ -113,23 +113,28 @@ class Route:
     def answer(self) -> tuple[Parts, list[Parts]]:
         """Wait for this round's answer: the coordinator's head, and the slices."""
         now = self._rounds[self._round]
-        while not now.down or now.lacking():
-            self.wait()
+        while (lacking := now.lacking()) or not now.down:
+            if self._mesh and lacking and lacking[0] < len(self._owners):
+                self.wait(self._mesh.socket_to(self._owners[lacking[0]]))
+            else:
+                self.wait(self._coordinator.sockets[1:] if self._mesh and not lacking else ())
         del self._rounds[self._round]
         self._round, slices = self._round + 1, now.merged | now.down
         return slices[HEAD], [slices[index] for index in range(len(now.shares))]
 
-    def wait(self) -> None:
-        """Deal with whatever comes next."""
+    def wait(self, expected: Sequence[zmq.Socket] = ()) -> None:
+        """Deal with whatever comes next. A poll costs time for each socket, so it tries the `expected` ones first."""
         if self._mesh is None and self._group is None:
             self._from_coordinator(self._coordinator.receive())
             return
+        ready = _poll([self._coordinator.sockets[0], *expected]) if expected else {}
         others = self._mesh.sockets if self._mesh else [self._group.socket.fileno()] if self._group else []
-        polled = [(socket, _READABLE) for socket in (*self._coordinator.sockets, *others)]
-        ready = dict(zmq.zmq_poll(polled, self._mesh.milliseconds_to_wait if self._mesh else -1))
+        ready = ready or _poll([*self._coordinator.sockets, *others])
         if self._group is not None:
             self._group.drain()
         if self._mesh is not None:
+            if not ready:
+                self._mesh.give_up_late_connections()
             self._from_workers(self._mesh, ready)
         if message := self._coordinator.read(ready):
             self._from_coordinator(message)
@@ -190,3 +195,7 @@ class Route:
 
     def _tell(self, envelope: Envelope) -> None:
         self._coordinator.send(envelope.around())
+
+
+def _poll(sockets: Sequence) -> dict:
+    return dict(zmq.zmq_poll([(socket, _READABLE) for socket in sockets], _POLL_MILLISECONDS))

@@ -143,9 +143,11 @@ OPTIMIZERS = {
     "two optimizers in a wrapper with a scheduler": Setup(
         optimizer=lambda model: Joined(two_kinds(model)), scheduler=warm_up, options=BY_STEP
     ),
-    "SparseAdam with Adam": Setup(SPARSE_BAG, pixel_ids, optimizer=sparse_and_dense, tolerance=2e-3),
+    "SparseAdam with Adam": Setup(
+        SPARSE_BAG, pixel_ids, optimizer=sparse_and_dense, tolerance=2e-3, sends_sparse=False
+    ),
     "Adagrad on sparse and dense gradients": Setup(
-        SPARSE_BAG, pixel_ids, optimizer=of(optim.Adagrad, 5e-3), tolerance=2e-3
+        SPARSE_BAG, pixel_ids, optimizer=of(optim.Adagrad, 5e-3), tolerance=2e-3, sends_sparse=False
     ),
     "clipping": Setup(optimizer=of(optim.SGD, 0.2, 0.9), options={"max_grad_norm": 0.2}),
     "a scheduler by epoch": Setup(scheduler=lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8)),

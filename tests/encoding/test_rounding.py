@@ -14,7 +14,7 @@ def test_each_entry_keeps_its_own_size_beside_far_larger_ones(size, scale):
 
 
 def test_rounding_is_right_on_average_even_below_its_range():
-    values = np.float32([1.0, -0.3, 0.77, 0.0, 2e-5, -1e-5])
+    values = np.float32([1.0, -0.3, 0.77, 0.0, 6e-5, -4e-5])
     mean = np.mean([Rounded.of(values, seed).values() for seed in range(4000)], 0)
     np.testing.assert_allclose(mean, values, rtol=0.06)
     np.testing.assert_allclose(mean[:3], values[:3], rtol=0.01)

@@ -29,9 +29,10 @@ def test_the_page_is_self_contained_and_says_where_the_time_went(stats, tmp_path
     stats.to_html(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     tags, text = parse(page)
-    assert tags.count("svg") == 7
+    assert tags.count("svg") == 9
     assert not re.search(r"<script|<link|src=|href=|url\(", page)
     assert re.search(r"\d+% data, \d+% compute, \d+% encode, \d+% wait, \d+% apply", text)
+    assert all(plan.strategy in text and plan.reason in text for plan in stats.plans)
     assert stats._repr_html_() in page
 
 
@@ -51,8 +52,10 @@ def test_a_fit_without_rounds_has_a_page():
 def test_the_table_adds_up_to_the_totals(stats, tmp_path):
     stats.to_csv(tmp_path / "stats.csv")
     rows = list(csv.DictReader((tmp_path / "stats.csv").read_text().splitlines()))
-    assert (int(rows[-1]["round"]), sum(int(row["examples"]) for row in rows)) == (44, 2800)
-    assert all(0 < float(row["density"]) < 1 and float(row["threshold"]) > 0 for row in rows)
+    assert [sum(int(row[name]) for row in rows) for name in ("steps", "examples")] == [44, 2800]
+    assert int(rows[-1]["round"]) == stats.rounds < 44
+    assert all(0 < float(row["density"]) < 1 and float(row["threshold"]) > 0 for row in rows[8:])
+    assert float(rows[-1]["scale"]) > 1
     compute = sum(phases["compute"] for phases in stats.worker_seconds.values())
     assert sum(float(row["compute_seconds"]) for row in rows) == pytest.approx(compute)
 

@@ -46,7 +46,7 @@ def test_one_worker_resumes_exactly(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(tmp_path / "a", workers=1, every=10, listeners=[Crash(37)])
     (resumed, stats), (whole, _) = fit(tmp_path / "a", workers=1, every=10), fit(tmp_path / "b", workers=1)
-    assert stats.rounds == 56 - 30
+    assert stats.examples == 1100
     assert torch.equal(weights(resumed.model), weights(whole.model))
     assert resumed.scheduler.state_dict() == whole.scheduler.state_dict()
 

@@ -55,7 +55,7 @@ def test_replicas_that_disagree_fail_the_fit(monkeypatch):
 
     def faulty(self, *arguments):
         apply(self, *arguments)
-        self._shared.buffers[0][3] += 1e-3
+        self._model.shared.buffers[0][3] += 1e-3
 
     monkeypatch.setattr(threshold_sharing.SharingWorkerSide, "apply", faulty)
     ours = spec()

@@ -70,7 +70,7 @@ def test_the_traffic_of_a_sparse_embedding_follows_its_batches_and_not_its_size(
         settings = FitConfig(50, epochs=3, listeners=[listener])
         train(spec(model, torch.optim.SparseAdam(model.parameters(), 2.0)), DataSet(ids, ids % 16), 2, settings)
         assert (model.weight[ids].argmax(1).numpy() == ids % 16).mean() > 0.95
-        sent.append(listener.sent[-1] - listener.sent[-101])
+        sent.append(listener.sent[-1] - listener.sent[-11])
     assert sent[1] < 1.5 * sent[0]
 
 

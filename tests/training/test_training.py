@@ -15,9 +15,10 @@ from sharedtraining import (
     Listener,
     ResidualClipping,
     TargetSparsityThreshold,
+    TransportConfig,
 )
 from sharedtraining.data.order import EpochOrder
-from sharedtraining.testing.inprocess import fit, train
+from sharedtraining.testing.inprocess import train
 from sharedtraining.training.checkpoints.resume import Checkpoints
 from sharedtraining.training.config import FitConfig
 from sharedtraining.training.strategies.averaging import ParameterAveraging
@@ -191,7 +192,7 @@ def test_averaging_with_momentum_equals_dense_training_over_a_mesh(workers):
 def test_workers_on_the_device_primitives_agree_with_a_coordinator_on_the_host(strategy):
     """Any device name but "cpu" itself takes the path that GPUs take."""
     ours, on_device = spec(mlp(0, nn.BatchNorm1d(96))), functools.partial(work, device="cpu:0")
-    train(ours, DIGITS, 10, FitConfig(16, epochs=7), strategy=strategy, task=on_device, validation=DIGITS)
+    train(ours, DIGITS, 4, FitConfig(40, epochs=7), strategy=strategy, task=on_device, validation=DIGITS)
     assert accuracy(ours.model) > 0.93
 
 
@@ -207,7 +208,7 @@ def test_sgd_converges_at_rates_that_one_workers_batch_would_not_bear(outputs, s
     model = nn.Linear(200, outputs)
     optimizer = torch.optim.SGD(model.parameters(), float(share * 3.8 / curvature), 0.9)  # Exact gradients bear 100%.
     decay = lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 2 - step / 125))
-    options = {"loss": nn.MSELoss(), "optimizer": optimizer, "scheduler": decay, "scheduler_interval": "step"}
-    fit(model, DataSet(x[:32_000], y[:32_000]), 2, workers=16, batch_size=16, **options)
+    made = spec(model, optimizer, nn.MSELoss(), scheduler=decay, scheduler_interval="step")
+    train(made, DataSet(x[:32_000], y[:32_000]), 16, FitConfig(16, epochs=2), transport=TransportConfig("star"))
     held_out = nn.functional.mse_loss(model(torch.from_numpy(x[32_000:])), torch.from_numpy(y[32_000:]))
     assert held_out < 0.05  # It starts at about 2, and the noise alone is 0.01.

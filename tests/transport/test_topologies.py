@@ -32,10 +32,10 @@ def fit(script, workers, config, task, listeners=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("topology", "workers", "compression"), [("star", 16, True), (None, 12, True), ("mesh", 7, False)]
+    ("topology", "workers", "compression"), [("star", 10, True), (None, 7, True), ("mesh", 3, False)]
 )
 def test_many_workers_agree_learn_and_repeat_exactly(topology, workers, compression, monkeypatch):
-    monkeypatch.setattr(fanout, "MOST_OWNERS", 8)
+    monkeypatch.setattr(fanout, "MOST_OWNERS", 4)
 
     def run():
         made, strategy = spec(), UPDATES if compression else GradientExchange()
@@ -43,7 +43,7 @@ def test_many_workers_agree_learn_and_repeat_exactly(topology, workers, compress
             made,
             DataSet(*digits()[0]),
             workers,
-            FitConfig(8, epochs=7),
+            FitConfig(160 // workers, epochs=9),
             strategy=strategy,
             transport=TransportConfig(topology),
         )

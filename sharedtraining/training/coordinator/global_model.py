@@ -53,7 +53,7 @@ class GlobalModel:
 
     def catch_up(self, group: WorkerGroup, progress: Progress) -> None:
         """Bring the workers, which are between rounds, to the user's changes and to the planner's choice."""
-        if self.needs_restart or (self.planner.choice.exchanges_gradients and self._mirror is None):
+        if self.needs_restart:
             self.snapshot(group, progress)
             self._restart()
             group.send(group.active.values(), self.load_for(group, []))
@@ -79,6 +79,11 @@ class GlobalModel:
                 self._mirror.advance_scheduler(order.steps[0], progress.validation_loss)
                 if (gradients := self._mirror.strategy_side.apply(order.config, slices, note)) is not None:
                     self._mirror.step_on(gradients, order.config)
+
+    def discard_round(self, progress: Progress) -> None:
+        """Training is diverging. Go on from the weights before the round, and the snapshot's optimizer state."""
+        self.snapshot(None, progress)
+        self.needs_restart = True
 
     def load_for(self, group: WorkerGroup, members: Sequence[Member]) -> Load:
         """For workers that start now: the shared weights, with a running worker's buffers and optimizer state."""

@@ -1,6 +1,7 @@
 """Leads the workers of one launch through rounds, epochs, validation and checkpoints."""
 
 import functools
+import statistics
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -85,7 +86,10 @@ class RoundLoop:
             group.publish(Round(note, buffers, following))
 
             # Record the round, while the workers already compute.
-            model.commit(order, list(slices), note, progress)
+            if any(own.is_over_limit for own in stats):
+                model.discard_round(progress)
+            else:
+                model.commit(order, list(slices), note, progress)
             self._record(stats, order.config)
             position.read_ahead(len(following.steps) if following else 0)
             order = following
@@ -101,11 +105,10 @@ class RoundLoop:
         self._stats.note_plan(self._run.step, self._model.strategy.name, planner.steps, planner.reason)
         for shape in filter(None, (own.shape for own in trained)):
             planner.see(shape)
-        slowest = max(trained, key=lambda own: own.step_seconds)
         report = RoundReport(
-            slowest.step_seconds,
-            slowest.optimizer_micros * 1e-6,
-            slowest.round_seconds,
+            statistics.median(own.step_seconds for own in trained),
+            statistics.median(own.optimizer_micros * 1e-6 for own in trained),
+            min(own.round_seconds for own in trained),
             [own.loss for own in trained if own.loss_count],
             any(own.is_over_limit for own in trained),
         )
@@ -122,11 +125,12 @@ class RoundLoop:
             return None
         if not (steps := self._position.next_steps(group.active, self._config.steps_allowed(progress, planner.steps))):
             return None
-        config = RoundConfig(progress.steps, len(group.active), group.fanout.slices, planner.steps)
+        done, source = self._position.assignment.steps_done, None
+        seed = hash((progress.earlier_epochs + progress.epoch, max(done))) & 0xFFFFFFFF
+        config = RoundConfig(seed, len(group.active), group.fanout.slices, progress.steps, planner.steps)
         if backup := progress.steps >= self._last_backup + _BACKUP_STEPS:
             self._last_backup = progress.steps
         # The buffers of a worker without examples would never change, so the source is the one with most to do.
-        done, source = self._position.assignment.steps_done, None
         if backup or len(group.active) > 1:
             source = min(group.active, key=lambda worker: (done[worker], -self._ready[worker].examples), default=None)
         return RoundOrder(self._model.side.plan_round(config), steps, planner.loss_limit, source, backup)

@@ -27,6 +27,7 @@ class RoundConfig(msgspec.Struct, array_like=True):
 
     Attributes:
         seed: For whatever all workers must draw alike.
+        first_step: The optimizer steps before it.
         steps: The most optimizer steps that a worker takes in it.
         measure, scales: Whether workers measure their agreement, and each tensor's scale; see `update_scale`.
     """
@@ -34,6 +35,7 @@ class RoundConfig(msgspec.Struct, array_like=True):
     seed: int
     workers: int
     slices: int
+    first_step: int = 0
     steps: int = 1
     measure: bool = False
     scales: np.ndarray | None = None

@@ -4,8 +4,9 @@ While workers share updates, each moves its weights by its own small batches. At
 dense training does not. So the first steps, which exchange gradients, set a `limit`: their highest loss on any worker,
 plus the range of those losses. Only differences of losses enter, so a constant added to the loss changes nothing.
 
-A worker whose loss is over the limit for several steps in a row ends its round, and the fit goes back to exchanging
-gradients for a spell. If the loss is still high after that, the data is the cause, and the limit rises to it.
+A worker whose loss is over the limit for several steps in a row ends its round. That round is discarded, and the fit
+goes back to exchanging gradients for a spell, whose last steps set a new limit. If the data was the cause, as in a
+curriculum, that one is higher, and the guard does not act again.
 """
 
 from collections.abc import Sequence
@@ -39,8 +40,7 @@ class DivergenceGuard:
         self.spell_left -= 1
         self.losses += losses if self.spell_left < TRUSTED_STEPS else []
         if not self.spell_left and self.losses:
-            limit, self.losses = 2 * max(self.losses) - min(self.losses), []
-            self.limit = limit if self.limit is None else max(limit, self.limit)
+            self.limit, self.losses = 2 * max(self.losses) - min(self.losses), []
 
     def sound_alarm(self) -> None:
         self.spell_left, self.next_spell = self.next_spell, 2 * self.next_spell

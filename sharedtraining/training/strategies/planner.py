@@ -32,7 +32,7 @@ _MOST_STEPS, _LEAST_ROUNDS_AN_EPOCH = 32, 8
 
 @dataclass(frozen=True)
 class RoundReport:
-    """A round as its slowest worker had it, which waited for no other: its seconds in one step and in the exchange.
+    """A round's seconds: in one step of a middling worker, and in the exchange for the one that waited least.
 
     Attributes:
         optimizer_seconds: The part of `step_seconds` that the optimizer took.

@@ -210,8 +210,8 @@ class SharingCoordinatorSide:
         self._agreement = Agreement(list(shared.views), state.get("agreement", {}))
 
     def plan_round(self, config: RoundConfig) -> RoundConfig:
-        self._step = config.seed
-        measure, scales = self._agreement.is_due(config.seed), self._agreement.scales(config.workers, config.steps)
+        self._step = config.first_step
+        measure, scales = self._agreement.is_due(self._step), self._agreement.scales(config.workers, config.steps)
         return msgspec.structs.replace(config, measure=measure and config.workers > 1, scales=scales)
 
     def finish_round(self, notes: Sequence[Measurement | None]) -> np.ndarray | None:

@@ -137,7 +137,11 @@ class Agreement:
         """Returns the workers' mean decay, if there is any."""
         if measurement is None:
             return None
-        kept, self._step = _MEMORY ** max(1, step - self._step), step
+        if not self._whole.any():
+            # In the steps before, the optimizer saw the mean gradient, as if all workers agreed. It remembers those.
+            mean_square = np.nan_to_num(np.square(measurement.samples / measurement.workers, dtype=np.float64).sum(1))
+            self._common = self._whole = (1 - _MEMORY**step) * mean_square
+        kept, self._step = _MEMORY ** (max(1, step - self._step) if self._measurements else 1), step
         self._measurements += 1
         if (workers := measurement.workers) > 1:
             # The square of the sum holds each worker's own square, and the products of all pairs of workers.
