@@ -1,4 +1,4 @@
-"""Every benchmark that this machine can run, each in a process of its own. It takes about three hours on two cores."""
+"""Every benchmark that this machine can run, each in a process of its own. It takes several hours on two cores."""
 
 import subprocess
 import sys
@@ -9,21 +9,19 @@ from sharedtraining.testing import hosts
 
 COMMANDS = {
     "time_to_quality.headline": hosts.unavailable(),
+    "time_to_quality.two_workers method loopback": hosts.unavailable(),
     "network.codec": None,
     "spark.width": None,
     "spark.shapes": None,
     "embeddings.word2vec gensim mllib workers large": None,
     "embeddings.paramserver latency capacity": None,
     "spark.first_fit": None,
-    "network.traffic": None,
     "spark.predict": None,
     "spark.memory": None,
     "local.one_machine": None,
     "spark.chaos": None,
     "spark.seeded_chaos": None,
     "quality.stability": None,
-    "quality.accuracy short large overlapped sparse converged many": None,
-    "network.links traffic model": hosts.unavailable(),
     "network.gpu": None if torch.cuda.is_available() else "there is no GPU",
 }
 

@@ -153,15 +153,4 @@ def decay(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_schedu
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, min(1.0, 2 * (1 - step / steps))))
 
 
-TASKS = {
-    "mlp-adam": Task(fashion_mnist, mlp, adam(1e-3), 64),
-    "mlp-sgd": Task(fashion_mnist, mlp, sgd(0.05), 64),
-    "wide-adam": Task(fashion_mnist, functools.partial(mlp, 1024), adam(1e-3), 64),
-    "wide-sgd": Task(fashion_mnist, functools.partial(mlp, 1024), sgd(0.05), 64),
-    "cnn": Task(fashion_mnist, cnn, adam(1e-3), 32),
-    "transformer": Task(functools.partial(characters, 64_000), Transformer, adam(3e-3), 8, "loss"),
-    "bag-adam": Task(next_words, bag, functools.partial(torch.optim.SparseAdam, lr=0.05), 128, "loss"),
-    "bag-sgd": Task(next_words, bag, functools.partial(torch.optim.SGD, lr=10.0), 128, "loss"),
-    "regression": Task(ill_conditioned, functools.partial(nn.Linear, 200, 1), sgd(0.05), 16, "loss", nn.MSELoss),
-}
-WIDE_MLP = TASKS["wide-adam"]
+WIDE_MLP = Task(fashion_mnist, functools.partial(mlp, 1024), adam(1e-3), 64)

@@ -17,14 +17,14 @@ def main(device: str = "cuda", size: int = 100_000_000) -> None:
     local, copy = shared + 1e-3 * torch.randn_like(shared), shared.clone()
     bounds = np.linspace(0, size // 16, 201).astype(np.int64) * 16
     encoder = Encoder(local, shared, bounds, TargetSparsityThreshold())
-    message = Message.from_bytes(encoder.encode(0, striped=True).to_bytes(bounds), bounds)
+    message = Message.from_bytes(encoder.encode(0).to_bytes(bounds), bounds)
 
     def finished(run):
         return lambda: (run(), copy[0].item())
 
     rivals = {
         "copy": finished(lambda: copy.copy_(local)),
-        "select and apply": finished(lambda: encoder.encode(1, striped=True).add_to(copy, 0.5)),
+        "select and apply": finished(lambda: encoder.encode(1).add_to(copy, 0.5)),
         "host: pack and unpack": lambda: Message.from_bytes(message.to_bytes(bounds), bounds),
     }
     seconds = interleaved(rivals, 9)

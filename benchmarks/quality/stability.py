@@ -9,16 +9,14 @@ import itertools
 import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from benchmarks.common.tables import header, row
-from benchmarks.common.tasks import TASKS, Task, ill_conditioned, sgd
-from benchmarks.quality.accuracy import train_ours
-from benchmarks.quality.dense import train_dense
-from sharedtraining import TrainingError
+from benchmarks.common.tasks import Task, decay, ill_conditioned, sgd
+from benchmarks.quality.dense import total_steps, train_dense
+from sharedtraining import DataSet, TrainingError, testing
 
 SHARES = (0.2, 0.6, 0.8, 0.95)
 
@@ -28,7 +26,7 @@ def regression(outputs: int, share: float) -> Task:
     inputs = np.pad(ill_conditioned(outputs)[0][0], [(0, 0), (0, 1)], constant_values=1)
     curvature = np.linalg.eigvalsh(2 * inputs.T @ inputs / len(inputs))[-1] / outputs
     data, model = functools.partial(ill_conditioned, outputs), functools.partial(torch.nn.Linear, 200, outputs)
-    return replace(TASKS["regression"], data=data, model=model, optimizer=sgd(float(share * 3.8 / curvature)))
+    return Task(data, model, sgd(float(share * 3.8 / curvature)), 16, "loss", torch.nn.MSELoss)
 
 
 def compare(outputs: int, workers: int, share: float) -> tuple[float, float, float]:
@@ -36,8 +34,11 @@ def compare(outputs: int, workers: int, share: float) -> tuple[float, float, flo
     torch.set_num_threads(1)
     task, epochs = regression(outputs, share), math.ceil(workers / 8)
     dense = task.quality(train_dense(task, workers, epochs, 0))
+    model, optimizer = task.build(0)
+    schedule = {"scheduler": decay(optimizer, total_steps(task, workers, epochs)), "scheduler_interval": "step"}
+    options = {"workers": workers, "batch_size": task.batch_size, "loss": task.loss(), "optimizer": optimizer}
     try:
-        model, stats = train_ours(task, workers, epochs, 0)
+        stats = testing.fit(model, DataSet(*task.data()[0]), epochs, **options, **schedule)
     except TrainingError:
         return dense, math.inf, math.nan
     return dense, task.quality(model), stats.compression
@@ -55,5 +56,5 @@ def main(workers: list[int]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", nargs="+", type=int, default=[4, 16, 64])
+    parser.add_argument("--workers", nargs="+", type=int, default=[4, 16])
     main(**vars(parser.parse_args()))

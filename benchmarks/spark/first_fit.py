@@ -1,12 +1,14 @@
 """One Fashion-MNIST epoch of the 784-1024-1024-10 MLP from a DataFrame, as the first job of a live local[2] session.
 
 The peer is TorchDistributor with DistributedDataParallel, fed in the two ways it can be. Each run has a new session.
+Ours also runs with an empty cache of compiled kernels, as on an executor that has never run it.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -70,7 +72,12 @@ def peer_from_files(frame: DataFrame, directory: str, model: torch.nn.Module) ->
     return 1.0
 
 
-RIVALS = {"ours": ours, "TorchDistributor, DataFrame": peer_from_frame, "TorchDistributor, its files": peer_from_files}
+RIVALS = {
+    "ours": ours,
+    "ours, cold kernel cache": ours,
+    "TorchDistributor, DataFrame": peer_from_frame,
+    "TorchDistributor, its files": peer_from_files,
+}
 
 
 def run_one(name: str, directory: str) -> None:
@@ -87,12 +94,15 @@ def run_one(name: str, directory: str) -> None:
 
 def main(repeats: int = 3) -> None:
     results: dict[str, list] = {name: [] for name in RIVALS}
-    with tempfile.TemporaryDirectory() as directory:
+    with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryDirectory() as cold:
         write_parquet(directory, *fashion_mnist()[0])
         for _ in range(repeats):
             for name in RIVALS:
                 command = [sys.executable, "-m", "benchmarks.spark.first_fit", "--one", name, directory]
-                output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=150).stdout
+                cache = {"NUMBA_CACHE_DIR": tempfile.mkdtemp(dir=cold)} if "cold" in name else {}
+                output = subprocess.run(
+                    command, env=os.environ | cache, capture_output=True, text=True, check=True, timeout=150
+                ).stdout
                 results[name].append(json.loads(output.splitlines()[-1]))
     header("Trainer", "Seconds", "Against ours", "Accuracy", "Fewer bytes")
     for name, runs in results.items():

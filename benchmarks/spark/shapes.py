@@ -55,7 +55,7 @@ class Clock(Listener):
         self.times = []
 
     def on_round(self, run) -> None:
-        self.times.append(time.perf_counter())
+        self.times.append((time.perf_counter(), run.step))
 
 
 def step_seconds(times: list[float]) -> float:
@@ -82,7 +82,7 @@ def ours(spark: SparkSession, shape: str) -> tuple[float, float, float]:
     model, clock, started = build(), Clock(), time.perf_counter()
     network = SparkNetwork(spark, model, loss=nn.CrossEntropyLoss(), optimizer=optimize(model.parameters()))
     stats = network.fit(data, listeners=[clock])
-    step = step_seconds(clock.times)
+    step = median((b - a) / (last - first) for (a, first), (b, last) in itertools.pairwise(clock.times))
     return step, time.perf_counter() - started - steps * step, stats.compression
 
 

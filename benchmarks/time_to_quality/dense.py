@@ -50,9 +50,11 @@ def efficiency(loss: float, dense_losses: dict[float, float]) -> float:
     """
     if not math.isfinite(loss):
         return min(dense_losses)
-    shares = sorted(dense_losses)
-    best_so_far = np.minimum.accumulate([dense_losses[share] for share in shares])
-    return math.exp(np.interp(-loss, -best_so_far, np.log(shares)))
+    # A run that is longer and no better, as after a second pass over clicks, is no yardstick.
+    shares = [
+        own for own in sorted(dense_losses) if all(dense_losses[own] < v for k, v in dense_losses.items() if k < own)
+    ]
+    return math.exp(np.interp(-loss, [-dense_losses[own] for own in shares], np.log(shares)))
 
 
 def main(names: list[str]) -> None:

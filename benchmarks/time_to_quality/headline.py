@@ -65,7 +65,15 @@ def best_peer(name: str, workers: int, rate: float) -> tuple[float, Peer]:
     if periodic := [peer for peer in times if peer.name in PERIODIC]:  # Local steps may want another rate.
         best = min(periodic, key=times.get)
         consider(Peer(best.name, best.setting, 2.0), steps[best])
-    return min((seconds, peer) for peer, seconds in times.items() if seconds == min(times.values()))
+    winner = min(times, key=times.get)
+    return times[winner], winner
+
+
+def our_time(name: str, workers: int, rate: float) -> float:
+    """As `best_peer`'s."""
+    step = measure.our_step(name, workers, rate)
+    loss = measure.our_quality(name, workers, step["steps_per_round"])["loss"]
+    return step["seconds"] / dense.efficiency(loss, measure.dense_losses(name, workers))
 
 
 def compare(names: list[str], workers: int, link: str, with_peers: bool) -> None:
@@ -78,7 +86,7 @@ def compare(names: list[str], workers: int, link: str, with_peers: bool) -> None
         quality = measure.our_quality(name, workers, step["steps_per_round"])
         efficiency = dense.efficiency(quality["loss"], measure.dense_losses(name, workers))
         plan = f"updates every {step['steps_per_round']}" if step["steps_per_round"] else "gradients"
-        seconds, label = step["seconds"] / efficiency, name + " (tuned)" * WORKLOADS[name].is_tuned
+        seconds, label = our_time(name, workers, LINKS[link]), name + " (tuned)" * WORKLOADS[name].is_tuned
         cells = [label, f"{1e3 * limit:.1f}", plan, f"{efficiency:.2f}", f"{seconds / limit:.2f}"]
         if with_peers:
             theirs, peer = best_peer(name, workers, LINKS[link])

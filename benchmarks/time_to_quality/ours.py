@@ -49,13 +49,13 @@ class _Meter(Listener):
         self.slowdown()
         # Updates must outlast the planner's next look at them, which comes after eight rounds.
         plan = run.stats.plans[-1]
-        least = self.rounds if plan.strategy != "threshold updates" or len(run.stats.plans) > 2 else max(self.rounds, 8)
+        least = max(self.rounds, 8) if len(run.stats.plans) == 2 else self.rounds
         if sum(step > max(plan.step, 8) for step, _ in self.readings) > least:
             run.stop()
 
 
 def timed(work: Workload, workers: int, switch: Switch, clock: StepClock, factor: float, rounds: int):
-    """Runs until a plan has held for this many rounds. Returns the stats, and by round the step and the links' bytes."""
+    """Runs until a plan has held for `rounds`. Returns the stats, and each round's step and link counts."""
     meter, transport = (
         _Meter(switch, factor, rounds),
         TransportConfig(controller_address=switch.ip(0), connect_timeout=60),

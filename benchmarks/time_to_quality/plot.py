@@ -1,36 +1,31 @@
-"""Draws the README's plot from the step times that `benchmarks.time_to_quality.headline --save` wrote."""
+"""Draws the README's plot from the headline's measurements: the untuned workloads on 8 workers at 1 Gbit/s."""
 
 import argparse
-import json
 from pathlib import Path
 
+import numpy as np
 from matplotlib import pyplot
 
-LINKS = {"100mbit": "100 Mbit/s", "1gbit": "1 Gbit/s", "10gbit": "10 Gbit/s"}
-FAMILIES = ["No exchange", "Ours", "Post-local SGD", "DDP PowerSGD", "DDP fp16", "DDP"]
-COLOURS = ["#999999", "#0072b2", *["#e69f00"] * 4]
+from benchmarks.time_to_quality import headline
+from benchmarks.time_to_quality.workloads import WORKLOADS
 
 
-def steps_a_second(seconds: dict[str, float], family: str) -> float:
-    """At the fastest of the family's settings."""
-    return 1 / min(value for name, value in seconds.items() if name.partition(",")[0] == family)
-
-
-def draw(by_link: dict[str, dict[str, float]], output: Path) -> None:
+def draw(output: Path) -> None:
+    names, rate = [name for name, work in WORKLOADS.items() if not work.is_tuned], headline.LINKS["1gbit"]
+    ours = np.array([headline.our_time(name, 8, rate) for name in names])
+    theirs, peers = zip(*(headline.best_peer(name, 8, rate) for name in names), strict=True)
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, len(LINKS), sharex=True, sharey=True, figsize=(9, 2.4), layout="constrained")
-    figure.suptitle("Steps a second: MLP of 1.9M parameters, two hosts")
-    for panel, (link, title) in zip(panels, LINKS.items(), strict=True):
-        speeds = [steps_a_second(by_link[link], family) for family in FAMILIES]
-        panel.bar_label(panel.barh(FAMILIES, speeds, color=COLOURS), fmt="%.1f", padding=3)
-        panel.set(title=title, xticks=[], frame_on=False, xmargin=0.15)
-    panels[0].invert_yaxis()
+    figure, axes = pyplot.subplots(figsize=(8, 2.6), layout="constrained")
+    leads = np.array(theirs) / ours
+    bars = axes.barh(names, leads, color="#0072b2")
+    axes.bar_label(bars, [f"{lead:.2f}  ({peer})" for lead, peer in zip(leads, peers, strict=True)], padding=4)
+    axes.axvline(1, color="#e69f00")
+    axes.set(title="Times sooner than the best peer: 8 workers, 1 Gbit/s", xticks=[1], frame_on=False, xmargin=0.35)
+    axes.invert_yaxis()
     figure.savefig(output, metadata={"Date": None})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path)
     parser.add_argument("--output", type=Path, default=Path("docs/headline.svg"))
-    arguments = parser.parse_args()
-    draw(json.loads(arguments.times.read_text())["mlp"], arguments.output)
+    draw(parser.parse_args().output)

@@ -28,7 +28,11 @@ def setting(spark: SparkSession, key: str, default: str = "") -> str:
 
 def is_local(spark: SparkSession) -> bool:
     """Whether all tasks run on the driver's machine."""
-    return setting(spark, "spark.master").startswith("local")
+    return is_local_master(setting(spark, "spark.master"))
+
+
+def is_local_master(master: str) -> bool:
+    return master.startswith("local")
 
 
 def is_elastic(spark: SparkSession) -> bool:

@@ -33,7 +33,7 @@ class TaskSettings:
         else:
             setting = functools.partial(cluster.setting, owner.sparkSession if hasattr(owner, "mapInArrow") else owner)
         is_encrypted = setting("spark.io.encryption.enabled", "").lower() == "true"
-        return cls(setting("spark.master", "").startswith("local"), is_encrypted)
+        return cls(cluster.is_local_master(setting("spark.master", "")), is_encrypted)
 
     def scratch(self) -> Scratch:
         """In one of the executor's `spark.local.dir` directories."""

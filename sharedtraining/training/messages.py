@@ -106,7 +106,6 @@ class WorkerStats(msgspec.Struct, array_like=True):
         loss_sum: The sum of the losses of `loss_count` labels.
         cursor: Its place in the epoch's order; 0 if it had no examples.
         micros: Its microseconds in each of WORKER_PHASES.
-        optimizer_micros: The part of its computing that the optimizer took.
         is_over_limit: Whether it ended the round for the divergence guard.
         shape: What its step was like, if that was its first.
         trains_more: Whether the user's code has unfrozen a parameter, or added a group to the optimizer.
@@ -122,7 +121,6 @@ class WorkerStats(msgspec.Struct, array_like=True):
     threshold: float = 0.0
     density: float = 0.0
     trains_more: bool = False
-    optimizer_micros: int = 0
     is_over_limit: bool = False
     shape: StepShape | None = None
 

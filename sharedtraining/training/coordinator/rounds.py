@@ -107,7 +107,6 @@ class RoundLoop:
             planner.see(shape)
         report = RoundReport(
             statistics.median(own.step_seconds for own in trained),
-            statistics.median(own.optimizer_micros * 1e-6 for own in trained),
             min(own.round_seconds for own in trained),
             [own.loss for own in trained if own.loss_count],
             any(own.is_over_limit for own in trained),

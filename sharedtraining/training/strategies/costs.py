@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 _FOR_AN_OPERATION, _FOR_AN_ACTIVATION, _FOR_A_WEIGHT_AND_ROW = 25e-6, 2e-9, 0.1e-9
+_FOR_A_SPARSE_ENTRY = 50e-9
 _FOR_A_ROUND = 3e-3
 # For each dense weight, and for each entry of any worker's sparse gradient.
-_FOR_GRADIENTS, _FOR_UPDATES = (16e-9, 80e-9), (4e-9, 20e-9)
+_FOR_GRADIENTS, _FOR_UPDATES = (16e-9, 30e-9), (4e-9, 20e-9)
 
 
 class StepShape(msgspec.Struct, array_like=True):
@@ -27,10 +28,10 @@ class StepShape(msgspec.Struct, array_like=True):
     tables: dict[str, int]
     is_on_cpu: bool
 
-    @property
-    def step_seconds(self) -> float:
-        """On a GPU, starting the operations is all that can be told."""
+    def step_seconds(self, workers: int) -> float:
+        """With the sparse gradients of this many workers. On a GPU, starting the operations is all that can be told."""
         arithmetic = self.activations * _FOR_AN_ACTIVATION + self.weights * self.rows * _FOR_A_WEIGHT_AND_ROW
+        arithmetic += workers * sum(self.tables.values()) * _FOR_A_SPARSE_ENTRY
         return self.operations * _FOR_AN_OPERATION + self.is_on_cpu * arithmetic
 
     def round_seconds(self, workers: int, of_gradients: bool) -> float:

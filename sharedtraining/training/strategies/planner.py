@@ -35,13 +35,11 @@ class RoundReport:
     """A round's seconds: in one step of a middling worker, and in the exchange for the one that waited least.
 
     Attributes:
-        optimizer_seconds: The part of `step_seconds` that the optimizer took.
         losses: Each worker's mean loss.
         is_over_limit: Whether a worker ended the round for the divergence guard.
     """
 
     step_seconds: float
-    optimizer_seconds: float
     round_seconds: float
     losses: list[float]
     is_over_limit: bool
@@ -120,13 +118,11 @@ class Planner:
 
     def _decide(self, sharing: ThresholdSharing, shape: StepShape, most_steps: int) -> None:
         workers, on_gradients = self._workers, self.choice.exchanges_gradients
-        step, present = shape.step_seconds, shape.round_seconds(workers, on_gradients)
+        step, present = shape.step_seconds(workers if on_gradients else 1), shape.round_seconds(workers, on_gradients)
         saving = shape.round_seconds(workers, False) / present
         if sharing.adaptive:
-            # An optimizer that steps on all workers' sparse rows does that much more than one worker's would.
-            excess = 1 - 1 / workers if on_gradients and shape.tables else 0
-            step = statistics.median(own.step_seconds - excess * own.optimizer_seconds for own in self._reports)
-            present = statistics.median(own.round_seconds + excess * own.optimizer_seconds for own in self._reports)
+            step = statistics.median(own.step_seconds for own in self._reports)
+            present = statistics.median(own.round_seconds for own in self._reports)
         ratio = present / max(step, 1e-6)
         reason = f"a round {'takes' if sharing.adaptive else 'should take'} as long as {ratio:.2g} steps"
         if isinstance(sharing.steps_per_round, int):

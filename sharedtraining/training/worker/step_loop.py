@@ -59,7 +59,7 @@ class StepLoop:
             if gradients is not None:
                 self._replica.step_on(gradients, order.config)
                 del gradients
-                self.stats.optimizer_micros += self._lap(_COMPUTE)
+                self._lap(_COMPUTE)
             if answer.buffers is not None and order.buffer_source != self._connection.index:
                 self._replica.buffers.follow(answer.buffers.value())
             self._lap(_APPLY)
@@ -124,9 +124,8 @@ class StepLoop:
         self._connection.contribute(head, shares, Payload, merge, in_turn=replica.strategy.is_dense)
         self._lap(_WAIT)
 
-    def _lap(self, phase: int) -> int:
-        """Count the microseconds since the last call towards this phase, and return them."""
+    def _lap(self, phase: int) -> None:
+        """Count the time since the last call towards this phase."""
         now = time.perf_counter_ns()
-        micros, self._clock = (now - self._clock) // 1000, now
-        self.stats.micros[phase] += micros
-        return micros
+        self.stats.micros[phase] += (now - self._clock) // 1000
+        self._clock = now
