@@ -17,8 +17,9 @@ from sharedtraining.spark.background import background_job
 from sharedtraining.spark.layout import Layout, laid_out
 from sharedtraining.spark.listener_jobs import refusing_starved_jobs
 from sharedtraining.spark.repartition import Repartition, Repartitioner
-from sharedtraining.spark.sources import Source
+from sharedtraining.spark.sources import FrameSource, Source
 from sharedtraining.spark.tasks import TaskSettings
+from sharedtraining.spark.warm_up import warming_up
 from sharedtraining.spark.worker import SharedTrainingWorker, broadcast
 from sharedtraining.training.coordinator.coordinator import Coordinator
 from sharedtraining.training.strategies.averaging import ParameterAveraging
@@ -89,17 +90,19 @@ class TrainingMaster(abc.ABC):
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(Server(cluster.coordinator_address(spark, self.transport), self.transport))
             with timing("count"):
-                layout = stack.enter_context(self.lay_out(spark, source, validation))
+                workers = cluster.workers(spark, self.num_workers)
+                # An RDD is counted by the very processes that would be loading.
+                stack.enter_context(warming_up(spark, workers if isinstance(source, FrameSource) else 0))
+                layout = stack.enter_context(self.lay_out(source, validation, workers))
             coordinator.position.describe_data(layout.largest_share, layout.fingerprint)
             results = run_launches(coordinator, server, layout.workers, start)
         with timing("process_results"):
             coordinator.commit(results)
 
     def lay_out(
-        self, spark: SparkSession, source: Source, validation: Source | None
+        self, source: Source, validation: Source | None, workers: int
     ) -> contextlib.AbstractContextManager[Layout]:
         """Count the data and plan its shares."""
-        workers = cluster.workers(spark, self.num_workers)
         return laid_out(source, validation, workers, self.batch_size_per_worker, self.repartition, self.repartitioner)
 
 

@@ -17,6 +17,8 @@ from sharedtraining.coordination.task import Launch
 from sharedtraining.data.scratch import Scratch
 from sharedtraining.spark import cluster
 
+TRAINING_MODULES = ("torch", "sharedtraining.training.worker.worker", "torch._dynamo")  # Optimizers import the last.
+
 
 @dataclass(frozen=True)
 class TaskSettings:
@@ -46,7 +48,7 @@ class TaskSettings:
 
         Tasks that only move data do not call this, and are spared the import.
         """
-        _import("torch", "sharedtraining.model.devices", *modules)
+        import_modules("torch", "sharedtraining.model.devices", *modules)
         torch, devices = sys.modules["torch"], sys.modules["sharedtraining.model.devices"]
         if gpus := _context().resources().get("gpu"):
             device = devices.assigned_device(gpus.addresses)
@@ -73,7 +75,7 @@ def _context() -> Any:
     return TaskContext.get()
 
 
-def _import(*modules: str) -> None:
+def import_modules(*modules: str) -> None:
     if missing := [name for name in modules if name not in sys.modules]:
         # The imports make a great many lasting objects, which are not worth scanning now or after each task.
         gc.disable()

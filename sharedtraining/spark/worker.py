@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 from sharedtraining.coordination.task import Launch, Unreachable, run_task
 from sharedtraining.data.partition import Chunk
 from sharedtraining.spark import cluster
-from sharedtraining.spark.tasks import TaskSettings, task_index, with_attempt
+from sharedtraining.spark.tasks import TRAINING_MODULES, TaskSettings, task_index, with_attempt
 
 if TYPE_CHECKING:  # A task imports torch only once the coordinator has admitted it.
     from sharedtraining.training.worker.worker import SharedTrainingResult, Worker, WorkerSetup
@@ -38,7 +38,7 @@ class SharedTrainingWorker:
 
     @contextlib.contextmanager
     def _started(self, chunks: Iterable[Chunk]) -> Iterator["Worker"]:
-        with self.settings.torch_task("sharedtraining.training.worker.worker", "torch._dynamo") as device:
+        with self.settings.torch_task(*TRAINING_MODULES) as device:
             from sharedtraining.training.worker.worker import Worker
 
             setup = pickle.loads(self.pickled_setup)

@@ -2,7 +2,7 @@
 
 import ipaddress
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import zmq
@@ -30,6 +30,7 @@ class Mesh:
         self._template = replace(coordinator, server_key=coordinator.client_keys[0])
         self._context, self._clients, self._counted = zmq.Context(), dict[Owner, Client](), 0
         self._deadlines: dict[Owner, float] = {}
+        self._owner_of: dict[zmq.Socket, Owner] = {}
 
     def close(self) -> None:
         for client in self._clients.values():
@@ -39,7 +40,7 @@ class Mesh:
 
     @property
     def sockets(self) -> list[zmq.Socket]:
-        return [*self.server.sockets, *(socket for client in self._clients.values() for socket in client.sockets)]
+        return [*self.server.sockets, *self._owner_of]
 
     def socket_to(self, owner: Owner) -> list[zmq.Socket]:
         return [self._clients[owner].sockets[0]] if owner in self._clients else []
@@ -48,18 +49,19 @@ class Mesh:
         if owner not in self._clients:
             endpoint = replace(self._template, host=str(ipaddress.IPv4Address(owner[0])), port=owner[1])
             self._clients[owner] = Client(endpoint, self._context, wait=False)
+            self._owner_of |= dict.fromkeys(self._clients[owner].sockets, owner)
             self._deadlines[owner] = time.monotonic() + endpoint.config.connect_timeout
         self._clients[owner].send(message)
 
-    def read(self, ready: Container[object]) -> Iterator[tuple[Peer | None, Parts]]:
+    def read(self, ready: Collection[zmq.Socket]) -> Iterator[tuple[Peer | None, Parts]]:
         """After a poll of `sockets`, the messages that have come. Those to the server have their sender."""
         if self.server.sockets[0] in ready:
             event = self.server.receive(0)
             if event and event[1] is not None:  # Of a worker that is gone, the coordinator will tell.
                 yield event[0], event[1]
-        for owner, client in list(self._clients.items()):
+        for owner in {self._owner_of[socket] for socket in ready if socket in self._owner_of}:
             try:
-                if message := client.read(ready):
+                if message := self._clients[owner].read(ready):
                     yield None, message
             except DisconnectedError:
                 self._drop(owner)
@@ -79,6 +81,8 @@ class Mesh:
 
     def _drop(self, owner: Owner) -> None:
         client = self._clients.pop(owner)
+        for socket in client.sockets:
+            del self._owner_of[socket]
         client.close(0)
         self._deadlines.pop(owner, None)
         self.broken[owner] = not client.is_connected

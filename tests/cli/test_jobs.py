@@ -172,7 +172,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout_and_plain_pytorch_loads
     assert "epoch 40/40 (100%), loss" in printed
     assert list((tmp_path / "site").glob("sharedtraining/encoding/__pycache__/*.nbi"))
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", printed)[1]) >= 96
-    assert float(re.search(r"([\d.]+) times fewer", printed)[1]) > 100
+    assert float(re.search(r"([\d.]+) times fewer", printed)[1]) > 80  # With the first steps' gradients.
 
     def block(inputs):
         return nn.Linear(inputs, 512), nn.ReLU(), nn.Identity()

@@ -44,13 +44,15 @@ def idle(spark):
 @pytest.mark.parametrize("kind", [frame, pairs, datasets])
 def test_sorted_data_of_each_kind_is_dealt_equally_and_trains(spark, tmp_path, kind):
     order, model = np.argsort(Y), Counter(tmp_path)
-    stats = network(spark, model, workers=3).fit(kind(spark, with_ids(X[order]), Y[order]), epochs=6)
+    master = SharedTrainingMaster(3, 32, steps_per_round=1)
+    stats = network(spark, model, master=master).fit(kind(spark, with_ids(X[order]), Y[order]), epochs=6)
     assert model.counts().tolist() == [6] * 1400
     assert len(model.batches()) == 3
     assert not list(tmp_path.glob(f"seen-{os.getpid()}-*"))
     assert stats.examples_per_worker == [467 * 6, 467 * 6, 466 * 6]
     assert (stats.rounds, stats.restarts, len(stats.epoch_losses)) == (6 * 15, 0, 6)
-    assert stats.compression > 5
+    assert [plan.strategy for plan in stats.plans] == ["rounded gradients", "threshold updates"]
+    assert stats.dense_bytes / stats.rounds > 5 * stats.history.spans[-1].bytes
     assert accuracy(model.inner) > 0.95
 
 
@@ -148,7 +150,7 @@ def test_partitions_are_kept_when_asked(spark, as_frame):
     def shares(workers, mode):
         trained = network(spark, master=SharedTrainingMaster(workers, repartition=mode))
         stats = trained.fit(data)
-        assert stats.rounds == trained.steps_per_epoch(data)
+        assert sum(span.steps for span in stats.history.spans) == trained.steps_per_epoch(data)
         return stats.examples_per_worker
 
     assert shares(4, Repartition.NEVER) == shares(3, Repartition.NUM_PARTITIONS_DIFFERS) == [100, 0, 1300]

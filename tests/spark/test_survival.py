@@ -162,7 +162,7 @@ def test_the_progress_of_a_failed_fit_can_be_fetched(retrying, error):
     with pytest.raises(error):
         trained.fit(frame(retrying, *digits()[0]), epochs=99, listeners=[CtrlC()])
     assert torch.equal(weights(trained.model), before)
-    assert trained.recover().rounds == 80
+    assert sum(span.steps for span in trained.recover().history.spans) == 80
     assert accuracy(trained.model) > 0.93
     assert trained.model[1].num_batches_tracked >= 80
 

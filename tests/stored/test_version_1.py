@@ -34,7 +34,11 @@ def test_estimators_and_their_models(spark):
     assert [row.prediction for row in regressed] == pytest.approx([-0.0845693, 0.8173393, 0.8879657], rel=1e-4)
 
     classifier = TorchClassifier.load(str(STORED / "classifier"))
-    policies = {"threshold_algorithm": AdaptiveThreshold(), "residual_post_processor": ResidualClipping()}
+    policies = {
+        "threshold_algorithm": AdaptiveThreshold(),
+        "residual_post_processor": ResidualClipping(),
+        "steps_per_round": 1,
+    }
     assert classifier.getMaster() == SharedTrainingMaster(2, 16, transport=TransportConfig(slot_timeout=20), **policies)
     assert classifier.fit(data).transform(data).where("prediction = label").count() > 230
     word2vec = Word2Vec.load(str(STORED / "word2vec"))

@@ -5,7 +5,7 @@ import fcntl
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from sharedtraining.data import files, outputs, stores
 from sharedtraining.errors import TrainingError
@@ -40,13 +40,13 @@ class CheckpointDirectory:
 
     def newest(self, may_write: bool) -> Checkpoint | None:
         """The newest checkpoint that is whole; None if there is none at all."""
-        names = self._names()
+        names = _checkpoints_in(files.names_in(self.uri))
         if not names and may_write:
             # HDFS can report a failed listing as a missing directory. One that shows a new file has not failed.
             with outputs.probe(self.uri) as probe:
                 if probe.rpartition("/")[2] not in (listing := files.names_in(self.uri)):
                     raise TrainingError(f"cannot list {self.uri}: a file that was just written to it does not show")
-                names = sorted(filter(_NAME.fullmatch, listing), key=_sequence)
+                names = _checkpoints_in(listing)
         self._newest = max(map(_sequence, names), default=0)
         for name in reversed(names):
             try:
@@ -59,21 +59,24 @@ class CheckpointDirectory:
 
     def add(self, checkpoint: Checkpoint) -> None:
         """Write a new checkpoint, and only then drop the oldest."""
-        if max(map(_sequence, self._names()), default=0) > self._newest:
+        listing = files.names_in(self.uri)
+        names = _checkpoints_in(listing)
+        if max(map(_sequence, names), default=0) > self._newest:
             raise self._in_use()
         format.write(f"{self.uri}/checkpoint-{self._newest + 1:06d}.safetensors", checkpoint)
         self._newest += 1
         with contextlib.suppress(TrainingError):  # The next checkpoint tries again.
-            ours = [name for name in self._names() if format.metadata_of(f"{self.uri}/{name}")]
-            unfinished = [name for name in files.names_in(self.uri) if _NAME.fullmatch(outputs.unfinished_as(name))]
-            for name in ours[:-KEPT] + unfinished:
+            ours = [name for name in names if format.metadata_of(f"{self.uri}/{name}")]
+            unfinished = [name for name in listing if _NAME.fullmatch(outputs.unfinished_as(name))]
+            for name in ours[: 1 - KEPT] + unfinished:
                 outputs.remove(f"{self.uri}/{name}")
-
-    def _names(self) -> list[str]:
-        return sorted(filter(_NAME.fullmatch, files.names_in(self.uri)), key=_sequence)
 
     def _in_use(self) -> TrainingError:
         return TrainingError(f"another fit is writing checkpoints to {self.uri}; give each its own checkpoint_dir")
+
+
+def _checkpoints_in(listing: Iterable[str]) -> list[str]:
+    return sorted(filter(_NAME.fullmatch, listing), key=_sequence)
 
 
 def _sequence(name: str) -> int:

@@ -9,7 +9,7 @@ from sharedtraining.training.listeners.base import Listener, Run
 
 
 class Tracker(Listener, abc.ABC):
-    """Logs loss, examples a second and compression every `every` rounds, and the losses of each epoch."""
+    """Logs loss, examples a second and compression every `every` steps, and the losses of each epoch."""
 
     def __init__(self, every: int):
         require_count("every", every)
@@ -20,11 +20,12 @@ class Tracker(Listener, abc.ABC):
 
     def on_start(self, run: Run) -> None:
         self._losses: list[float] = []
-        self._since = run.stats.clock(), run.examples_done
+        self._since, self._due = (run.stats.clock(), run.examples_done), run.step + self._every
 
     def on_round(self, run: Run) -> None:
         self._losses.append(run.loss)
-        if len(self._losses) == self._every:
+        if run.step >= self._due:
+            self._due = run.step + self._every
             self._log_rounds(run)
 
     def on_epoch(self, run: Run) -> None:
