@@ -24,15 +24,23 @@ class Rounded(msgspec.Struct, array_like=True):
     codes: np.ndarray
 
     @classmethod
-    def of(cls, values: np.ndarray, seed: int) -> "Rounded":
-        """Raises FloatingPointError for NaN or infinity."""
+    def of(cls, values: np.ndarray, seed: int, errors: np.ndarray | None = None) -> "Rounded":
+        """Raises FloatingPointError for NaN or infinity.
+
+        `errors`, flat float32 of whole blocks, are the last rounding's. They are added first, and replaced by the new.
+        """
         flat = np.ascontiguousarray(values, np.float32).ravel()
         padded = np.append(flat, np.zeros(-len(flat) % BLOCK, np.float32)) if len(flat) % BLOCK else flat
+        if errors is not None:
+            padded = _with_errors(padded.reshape(-1, BLOCK), errors.reshape(-1, BLOCK)).ravel()
         exponents = np.empty(len(padded) // BLOCK, np.uint8)
         codes = np.empty((len(exponents), _BLOCK_BYTES), np.uint8)
         if (blocks := _round(padded.reshape(-1, BLOCK), seed & 0x7FFFFFFF, exponents, codes)) < 0:
             raise FloatingPointError("the update holds NaN or infinity")
-        return cls(len(flat), exponents, codes[:blocks])
+        rounded = cls(len(flat), exponents, codes[:blocks])
+        if errors is not None:
+            rounded.write_to(errors, -1.0, adds=True)
+        return rounded
 
     def values(self) -> np.ndarray:
         out = np.empty(len(self.exponents) * BLOCK, np.float32)
@@ -43,6 +51,20 @@ class Rounded(msgspec.Struct, array_like=True):
         """`out = factor * self`, or with `adds`, `out += factor * self`. `out` is flat float32, of whole blocks."""
         if not _expand(self.exponents, self.codes, np.float32(factor), adds, out.reshape(-1, BLOCK)):
             raise ValueError("a rounded array does not fit its place")
+
+
+@kernel
+def _with_errors(values: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Adds the values to the errors, and returns those sums. A block of zeros stays one, and its errors wait."""
+    sums = np.empty_like(values)
+    for block in range(len(values)):
+        used = np.int32(0)
+        for i in range(BLOCK):
+            used |= np.int32(values[block, i] != 0)
+        for i in range(BLOCK):
+            errors[block, i] += values[block, i]
+            sums[block, i] = errors[block, i] * np.float32(used)
+    return sums
 
 
 @kernel

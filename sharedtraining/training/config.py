@@ -36,9 +36,5 @@ class FitConfig:
         """How many of `most` further steps may be taken."""
         return most if self.max_steps is None else min(most, self.max_steps - progress.steps)
 
-    def steps_left(self, progress: Progress) -> int:
-        """About how many the fit will still take."""
-        return self.steps_allowed(progress, self.epochs * progress.steps_per_epoch - progress.steps)
-
     def is_done(self, progress: Progress) -> bool:
         return progress.epoch >= self.epochs or self.steps_allowed(progress, 1) < 1

@@ -35,3 +35,14 @@ def test_six_bits_an_entry_and_a_byte_for_a_block_of_zeros():
 def test_a_non_finite_value_is_refused(value):
     with pytest.raises(FloatingPointError):
         Rounded.of(np.float32([1, value]), 0)
+
+
+def test_errors_that_are_fed_back_do_not_pile_up_and_leave_blocks_of_zeros_unsent():
+    random, errors, missing = np.random.default_rng(0), np.zeros(128, np.float32), np.zeros(128)
+    for step in range(200):
+        values = random.standard_normal(128, np.float32) * np.repeat(np.float32([1, step % 2]), 64)
+        rounded = Rounded.of(values, step, errors)
+        missing += values - rounded.values()
+        assert len(rounded.codes) == 1 + step % 2
+    np.testing.assert_allclose(missing, errors, atol=1e-4)
+    assert abs(missing).max() < 1.5

@@ -111,10 +111,7 @@ class RoundLoop:
             [own.loss for own in trained if own.loss_count],
             any(own.is_over_limit for own in trained),
         )
-        if steps_per_epoch := self._progress.steps_per_epoch:
-            planner.observe(report, steps_per_epoch, self._config.steps_left(self._progress))
-        else:  # A stream's length is not known.
-            planner.observe(report, self._progress.steps)
+        planner.observe(report, self._progress.steps_per_epoch or self._progress.steps)
 
     def _is_checkpoint_due(self) -> bool:
         checkpoints = self._config.checkpoints

@@ -27,7 +27,7 @@ class Choice:
     def applied_to(self, wanted: Strategy) -> Strategy:
         if self.exchanges_gradients:
             rounded = wanted.rounded if isinstance(wanted, GradientExchange) else isinstance(wanted, ThresholdSharing)
-            return GradientExchange(rounded, self.tables)
+            return GradientExchange(rounded, self.tables, not all(own.normalises for own in self.behaviours.values()))
         if isinstance(wanted, ThresholdSharing):
             lazy = tuple(name for name in self.tables if self.behaviours[name].is_lazy)
             return replace(wanted, behaviours=self.behaviours, tables=lazy)

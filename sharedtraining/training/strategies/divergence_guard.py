@@ -42,10 +42,6 @@ class DivergenceGuard:
         if not self.spell_left and self.losses:
             self.limit, self.losses = 2 * max(self.losses) - min(self.losses), []
 
-    def allows_updates(self, steps_left: float) -> bool:
-        """After an alarm, the fit must have room for another spell, in which to mend the harm of another try."""
-        return not self.spell_left and (self.next_spell == _FIRST_SPELL or steps_left >= self.next_spell)
-
     def sound_alarm(self) -> None:
         self.spell_left, self.next_spell = self.next_spell, 2 * self.next_spell
 

@@ -42,10 +42,16 @@ class Gradients(msgspec.Struct, tag=True, array_like=True):
 
 @dataclass(frozen=True)
 class GradientExchange:
-    """`tables` are the parameters that are known to have sparse gradients."""
+    """
+    Attributes:
+        tables: The parameters that are known to have sparse gradients.
+        feeds_back_errors: Whether each rounding's error is added to the next gradient. Near SGD's highest rate the
+            gradient swings widely, and the errors would otherwise pile up in directions that it is slow to mend.
+    """
 
     rounded: bool = False
     tables: tuple[str, ...] = ()
+    feeds_back_errors: bool = False
 
     steps_per_round, steps_locally, keeps_residuals, averages_buffers = 1, False, False, False
 
@@ -71,6 +77,22 @@ class GradientExchange:
         return hash((config.seed, sender)) if self.rounded and config.workers > 1 else None
 
 
+class _Rounder:
+    """Rounds the pieces of dense gradients, and keeps their errors by place if the settings ask for that."""
+
+    def __init__(self, settings: GradientExchange):
+        self._feeds_back, self._slices, self._errors = settings.feeds_back_errors, 0, dict[Any, np.ndarray]()
+
+    def __call__(self, piece: np.ndarray, seed: int | None, slices: int, *place: int) -> Values:
+        if seed is None or not self._feeds_back:
+            return Values.of(piece, seed)
+        if slices != self._slices:
+            self._slices, self._errors = slices, {}
+        if place not in self._errors:
+            self._errors[place] = np.zeros(len(piece), np.float32)
+        return Values.of(piece, seed, self._errors[place])
+
+
 class GradientWorkerSide:
     threshold, density, note = 0.0, 1.0, None
 
@@ -83,6 +105,7 @@ class GradientWorkerSide:
             if id(parameter) in held and model.state.owner_of(name) in model.local.views and name not in settings.tables
         }
         self._flat = FlatWeights(self._dense, str(model.local.buffers[0].device), BLOCK)
+        self._round = _Rounder(settings)
 
     @contextlib.contextmanager
     def around_step(self, config: RoundConfig) -> Iterator[None]:
@@ -108,9 +131,9 @@ class GradientWorkerSide:
                 sums["gradient", name] = gradient * work.labels
         for name in itertools.filterfalse(present.get, present):
             self._flat.views[name].zero_()
-        for buffer in self._flat.buffers:
-            for share, piece in zip(shares, _cut(buffer.cpu().numpy(), config.slices), strict=True):
-                share.dense.append(Values.of(piece, seed))
+        for number, buffer in enumerate(self._flat.buffers):
+            for index, piece in enumerate(_cut(buffer.cpu().numpy(), config.slices)):
+                shares[index].dense.append(self._round(piece, seed, config.slices, index, number))
         shares[0].present, shares[0].sums = np.array(list(present.values()), bool), Packed.of(sums) if sums else None
         return shares
 
@@ -137,7 +160,7 @@ class GradientWorkerSide:
 
 class GradientMerger:
     def __init__(self, settings: GradientExchange):
-        self._settings = settings
+        self._settings, self._round = settings, _Rounder(settings)
 
     def merge(self, config: RoundConfig, index: int, shares: Iterable[Gradients]) -> Gradients | None:
         if config.workers == 1:
@@ -162,7 +185,9 @@ class GradientMerger:
         if not count:
             return None
         seed, factor = self._settings.seed(config, -1 - index), 1 / (labels or 1)
-        mean = Gradients(labels, [Values.of(np.multiply(t, factor, out=t), seed) for t in totals], {}, present)
+        mean = Gradients(labels, [], {}, present)
+        for number, total in enumerate(totals):
+            mean.dense.append(self._round(np.multiply(total, factor, out=total), seed, config.slices, index, number))
         for name, parts in sparse.items():
             found, values, _ = rows.summed([part for part, _ in parts], [own * factor for _, own in parts])
             mean.sparse[name] = TableRows(found.astype(np.int32), Values.of(values, seed))

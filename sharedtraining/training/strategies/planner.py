@@ -6,7 +6,6 @@ So a fit starts on gradients, and goes over to updates if they make a step cheap
 """
 
 import logging
-import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -90,7 +89,7 @@ class Planner:
         if self._shape is None:
             self._shape, self.choice = shape, replace(self.choice, tables=tuple(shape.tables))
 
-    def observe(self, report: RoundReport, steps_per_epoch: int, steps_left: float = math.inf) -> None:
+    def observe(self, report: RoundReport, steps_per_epoch: int) -> None:
         """Take in a round that ran under the present choice."""
         if self._sharing is None or self._shape is None:
             return
@@ -108,7 +107,7 @@ class Planner:
         self._rounds += 1
         # The longer a choice has held, the more rounds it takes to overturn it, so a passing disturbance does not.
         is_due = len(self._reports) >= min(max(TRUSTED_STEPS, self._rounds // 2), _MOST_STEPS * TRUSTED_STEPS)
-        if is_due and (self.guard.allows_updates(steps_left) or not self.choice.exchanges_gradients):
+        if is_due and not (self.guard.spell_left and self.choice.exchanges_gradients):
             self._decide(
                 self._sharing, self._shape, max(1, min(_MOST_STEPS, steps_per_epoch // _LEAST_ROUNDS_AN_EPOCH))
             )

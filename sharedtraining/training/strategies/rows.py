@@ -17,9 +17,9 @@ class Values(msgspec.Struct, array_like=True):
     rounded: Rounded | None = None
 
     @classmethod
-    def of(cls, values: np.ndarray, seed: int | None) -> "Values":
+    def of(cls, values: np.ndarray, seed: int | None, errors: np.ndarray | None = None) -> "Values":
         """Rounded if there is a `seed`."""
-        return cls(values.ravel()) if seed is None else cls(None, Rounded.of(values, seed))
+        return cls(values.ravel()) if seed is None else cls(None, Rounded.of(values, seed, errors))
 
     def array(self) -> np.ndarray:
         return self.exact if self.rounded is None else self.rounded.values()  # type: ignore[return-value]
