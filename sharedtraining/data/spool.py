@@ -21,6 +21,7 @@ from sharedtraining.data.scratch import DEFAULT_SCRATCH, RecordCipher, Scratch
 from sharedtraining.errors import DataError, TrainingError
 from sharedtraining.jit import kernel
 
+_CACHED_BYTES = 1 << 24  # For small rows, a system call for each would cost a fifth of a small model's step.
 _pread: Any = types.ExternalFunction("pread", types.int64(types.int32, types.uintp, types.uintp, types.int64))
 
 
@@ -43,7 +44,7 @@ def _digest_records(words: np.ndarray, out: np.ndarray) -> None:
 
 
 class Spool:
-    """Rows are appended, then read. Nothing is kept in memory.
+    """Rows are appended, then read. At most 16 MB are kept in memory.
 
     Digests read floats as `digest_floats`. They decide the examples' ids, to which checkpoints refer.
     """
@@ -58,6 +59,7 @@ class Spool:
         self._record: np.dtype[Any] = np.dtype(np.uint64)
         self._digested = self._record
         self._count = self._object_bytes = 0
+        self._cached = np.empty((0, 0), np.uint8)
 
     def __enter__(self) -> Self:
         return self
@@ -86,14 +88,10 @@ class Spool:
 
     def read(self, index: np.ndarray) -> Rows:
         """The rows at these places, in this order."""
-        with self._disk_errors():
-            self._records.flush()
-            self._objects.flush()
-        records = np.empty(len(index), self._record)
-        if not _read_records(self._records.fileno(), np.ascontiguousarray(index), records.itemsize, records.view("u1")):
-            raise TrainingError(f"cannot read the spooled data back from {self._directory}")
-        if self._ciphers:
-            records = self._crypt(records, index)
+        if len(self._cached) < self._count <= _CACHED_BYTES // self._record.itemsize:
+            self._cached = self._stored(np.arange(self._count)).view(np.uint8).reshape(self._count, -1)
+        is_cached = len(self._cached) == self._count > 0
+        records = self._cached.take(index, 0).ravel().view(self._record) if is_cached else self._stored(index)
         rows = {key: records[str(i)].copy() for i, key in enumerate(self._keys(fixed=True))}
         if keys := self._keys(fixed=False):
             places = records["objects"].tolist()
@@ -101,6 +99,15 @@ class Spool:
             values = list(map(pickle.loads, self._crypt_objects(blobs, index)))
             rows.update({key: objects(value[i] for value in values) for i, key in enumerate(keys)})
         return {key: rows[key] for key in self._layout}
+
+    def _stored(self, index: np.ndarray) -> np.ndarray:
+        with self._disk_errors():
+            self._records.flush()
+            self._objects.flush()
+        records = np.empty(len(index), self._record)
+        if not _read_records(self._records.fileno(), np.ascontiguousarray(index), records.itemsize, records.view("u1")):
+            raise TrainingError(f"cannot read the spooled data back from {self._directory}")
+        return self._crypt(records, index) if self._ciphers else records
 
     def _keys(self, fixed: bool) -> list[Key]:
         return [key for key, column in self._layout.items() if (column.dtype != object) == fixed]

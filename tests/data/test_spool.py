@@ -14,7 +14,9 @@ X, Y = ("features", None), ("labels", None)
 
 
 @pytest.mark.parametrize("is_encrypted", [False, True])
-def test_any_rows_come_back_in_any_order_and_no_file_has_a_name(tmp_path, is_encrypted):
+@pytest.mark.parametrize("cached_bytes", [0, 1 << 24])
+def test_any_rows_come_back_in_any_order_and_no_file_has_a_name(tmp_path, is_encrypted, cached_bytes, monkeypatch):
+    monkeypatch.setattr("sharedtraining.data.spool._CACHED_BYTES", cached_bytes)
     random = np.random.default_rng(0)
     rows = {
         X: random.random((3000, 3, 51), np.float32),
