@@ -10,6 +10,9 @@ from sharedtraining.testing import hosts
 COMMANDS = {
     "time_to_quality.headline": hosts.unavailable(),
     "time_to_quality.two_workers method loopback": hosts.unavailable(),
+    "stragglers.speeds": None,
+    "stragglers.link": hosts.unavailable(),
+    "stragglers.executors slow growing killed": None,
     "network.codec": None,
     "spark.width": None,
     "spark.shapes": None,
@@ -21,6 +24,7 @@ COMMANDS = {
     "local.one_machine": None,
     "spark.chaos": None,
     "spark.seeded_chaos": None,
+    "spark.seeded_chaos --stragglers": None,
     "quality.stability": None,
     "network.gpu": None if torch.cuda.is_available() else "there is no GPU",
 }

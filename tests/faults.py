@@ -80,7 +80,8 @@ class Script:
 
 
 def events(stats):
-    return [(event.kind, event.worker) for event in stats.events]
+    """Without the decisions that follow the clock."""
+    return [(event.kind, event.worker) for event in stats.events if event.kind in ("lost", "returned", "relaunched")]
 
 
 def pairs(spark):

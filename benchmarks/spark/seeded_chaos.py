@@ -11,6 +11,13 @@ from sharedtraining.testing.chaos import VICTIMS
 from tests import chaos
 
 
+def among_stragglers(seeds: int, first: int) -> None:
+    header("Seed", "Events")
+    for seed in range(first, first + seeds):
+        with tempfile.TemporaryDirectory() as directory:
+            row(seed, ", ".join(sorted(chaos.stragglers(Path(directory), seed))))
+
+
 def main(seeds: int, first: int) -> None:
     header("Work", "Seed", "Killed", "Seconds")
     settings = {"spark.deploy.maxExecutorRetries": "-1", "spark.locality.wait": "0s", "spark.sql.shuffle.partitions": 4}
@@ -28,4 +35,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=50)
     parser.add_argument("--first", type=int, default=0)
-    main(**vars(parser.parse_args()))
+    parser.add_argument("--stragglers", action="store_true", help="without Spark: slow workers, stalls and resumes too")
+    arguments = parser.parse_args()
+    (among_stragglers if arguments.stragglers else main)(arguments.seeds, arguments.first)

@@ -63,14 +63,19 @@ def peer_loss(name: str, workers: int, peer: Peer) -> float:
 
 @kept
 def our_quality(name: str, workers: int, steps_per_round: int) -> dict[str, float]:
-    """On an unshaped link, with the plan that was made on a shaped one. No steps a round stands for gradients."""
+    """On an unshaped link, with the plan that was made on a shaped one."""
+    with Attempts() as attempts, fixed_plan(steps_per_round):
+        return _scores(name, ours.train(WORKLOADS[name], workers, False, attempts)[0])
+
+
+def fixed_plan(steps_per_round: int):
+    """No steps a round stands for gradients."""
 
     def decide(planner: Planner, *_: object) -> None:
         if steps_per_round:
             planner._choose(False, steps_per_round, "")
 
-    with Attempts() as attempts, mock.patch.object(Planner, "_decide", decide):
-        return _scores(name, ours.train(WORKLOADS[name], workers, ours.ON_A_CLUSTER, attempts)[0])
+    return mock.patch.object(Planner, "_decide", decide)
 
 
 def slowdown_for(workers: int) -> int:

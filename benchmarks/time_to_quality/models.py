@@ -1,5 +1,7 @@
 """The workloads' models. They are small, so that two cores can train each of them many times."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -47,7 +49,9 @@ class Encoder(nn.Module):
         logging.disable_progress_bar()
         # Without dropout, runs on the same batches differ only by their trainer.
         no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        self.bert = BertModel.from_pretrained(ENCODER, add_pooling_layer=False, **no_dropout).train()
+        offline = "WORKER_INDEX" in os.environ  # A simulated host reaches no hub.
+        self.bert = BertModel.from_pretrained(ENCODER, add_pooling_layer=False, local_files_only=offline, **no_dropout)
+        self.bert.train()
         if rank:
             inject_adapter_in_model(LoraConfig(r=rank, target_modules=["query", "value", "dense"]), self.bert)
         self.head = nn.Linear(self.bert.config.hidden_size, classes)

@@ -15,23 +15,18 @@ from sharedtraining.testing.hosts import inside
 from sharedtraining.testing.processes import Attempts
 from sharedtraining.training.config import FitConfig
 from sharedtraining.training.spec import TrainingSpec
-from sharedtraining.training.strategies.base import Strategy
-from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 from sharedtraining.training.worker import step_loop, worker
-
-ON_A_CLUSTER = ThresholdSharing(adaptive=True)
 
 
 def train(
-    work: Workload, workers: int, strategy: Strategy, task=worker.work, clock=None, listeners=(), transport=None
+    work: Workload, workers: int, adaptive: bool, task=worker.work, clock=None, listeners=(), transport=None
 ) -> tuple[torch.nn.Module, TrainingStats]:
     model, optimizers, schedulers = work.build(0)
     if clock:
         model.register_forward_pre_hook(clock)
     spec = TrainingSpec(model, work.loss, optimizers, schedulers, "step")
-    settings = FitConfig(work.joined_batch // workers, epochs=work.epochs, listeners=listeners)
-    options = {"strategy": strategy, "transport": transport, "task": task}
-    return model, inprocess.train(spec, DataSet(*work.data()[0]), workers, settings, **options)
+    settings = FitConfig(work.joined_batch // workers, epochs=work.epochs, listeners=listeners, adaptive=adaptive)
+    return model, inprocess.train(spec, DataSet(*work.data()[0]), workers, settings, transport=transport, task=task)
 
 
 class _Meter(Listener):
@@ -56,13 +51,16 @@ class _Meter(Listener):
 
 def timed(work: Workload, workers: int, switch: Switch, clock: StepClock, factor: float, rounds: int):
     """Runs until a plan has held for `rounds`. Returns the stats, and each round's step and link counts."""
-    meter, transport = (
-        _Meter(switch, factor, rounds),
-        TransportConfig(controller_address=switch.ip(0), connect_timeout=60),
-    )
+    meter = _Meter(switch, factor, rounds)
+    return slowed(work, workers, switch, clock, meter)[1], meter.readings
+
+
+def slowed(work: Workload, workers: int, switch: Switch, clock: StepClock, listener: Listener):
+    """As on a cluster, with each host on the switch."""
+    transport = TransportConfig(controller_address=switch.ip(0), connect_timeout=60)
     hosts = [switch.path(1 + rank) for rank in range(workers)]
     with Attempts(hosts, 1, _slowed_work) as attempts, inside(switch.path(0)):
-        return train(work, workers, ON_A_CLUSTER, attempts, clock, [meter], transport)[1], meter.readings
+        return train(work, workers, True, attempts, clock, [listener], transport)
 
 
 def _slowed_work(*arguments):

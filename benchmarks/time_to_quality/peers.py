@@ -39,7 +39,7 @@ def train(
     peer: Peer, work: Workload, workers: int, steps: int, clock: StepClock | None = None, hosts: list[str] | None = None
 ) -> float:
     """The held-out loss after these steps; with a `clock`, nothing is scored."""
-    work.data()  # Here, or every process would write its cache at once.
+    _ = work.data(), work.build(0)  # Here, or every process would fill their caches at once.
     with tempfile.TemporaryDirectory() as directory:
         arguments = peer, replace(work, rate=work.rate * peer.rate), workers, steps, clock, Path(directory)
         processes = [

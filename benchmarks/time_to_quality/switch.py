@@ -28,12 +28,13 @@ class Switch:
     def __init__(self, count: int, bits_per_second: float, round_trip: float):
         self._names = [f"st-{uuid.uuid4().hex[:6]}-{host}" for host in range(count)]
         self.bytes, ready = FORKS.RawArray("q", count), FORKS.Event()
+        self._byte_seconds = FORKS.RawValue("d", 8 / bits_per_second)
         with contextlib.ExitStack() as stack:
             for name in self._names:
                 subprocess.run(["ip", "netns", "add", name], check=True)
                 stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
             process = FORKS.Process(
-                target=_carry, args=(self._names, 8 / bits_per_second, round_trip / 2, self.bytes, ready)
+                target=_carry, args=(self._names, self._byte_seconds, round_trip / 2, self.bytes, ready)
             )
             process.start()
             stack.callback(process.kill)
@@ -45,6 +46,9 @@ class Switch:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def set_rate(self, bits_per_second: float) -> None:
+        self._byte_seconds.value = 8 / bits_per_second
 
     def ip(self, host: int) -> str:
         return f"10.77.0.{host + 1}"
@@ -71,7 +75,7 @@ def _open_link(name: str, host: int) -> int:
     return link
 
 
-def _carry(names: list[str], byte_seconds: float, delay: float, counts, ready) -> None:
+def _carry(names: list[str], byte_seconds, delay: float, counts, ready) -> None:
     os.nice(-10)
     links = [_open_link(name, host) for host, name in enumerate(names)]
     sending, receiving, order = [0.0] * len(links), [0.0] * len(links), itertools.count()
@@ -85,7 +89,7 @@ def _carry(names: list[str], byte_seconds: float, delay: float, counts, ready) -
                 while packet := os.read(link, _MTU):
                     if packet[0] >> 4 == 4 and 0 <= (target := packet[19] - 1) < len(links):
                         start = max(sending[source], time.monotonic())
-                        sending[source] = start + len(packet) * byte_seconds
+                        sending[source] = start + len(packet) * byte_seconds.value
                         counts[source] += len(packet)
                         heapq.heappush(events, (start + delay, next(order), False, target, packet))
         while events and events[0][0] <= time.monotonic():
@@ -94,5 +98,5 @@ def _carry(names: list[str], byte_seconds: float, delay: float, counts, ready) -
                 os.write(links[target], packet)
                 counts[target] += len(packet)
             else:  # Its first bit has reached the receiver's link, which takes packets in that order.
-                receiving[target] = max(receiving[target], due) + len(packet) * byte_seconds
+                receiving[target] = max(receiving[target], due) + len(packet) * byte_seconds.value
                 heapq.heappush(events, (receiving[target], next(order), True, target, packet))

@@ -15,7 +15,6 @@ from benchmarks.time_to_quality.switch import Switch
 from benchmarks.time_to_quality.workloads import WORKLOADS
 from sharedtraining.testing.hosts import Hosts
 from sharedtraining.testing.processes import Attempts
-from sharedtraining.training.strategies.threshold_sharing import ThresholdSharing
 
 _FACTOR = 8
 
@@ -40,7 +39,7 @@ def on_loopback(repeats: int = 3) -> None:
             with tempfile.TemporaryDirectory() as directory, Attempts() as attempts:
                 clocks = [StepClock(Path(directory, side), 1) for side in "ab"]
                 peers.train(Peer("DDP"), work, 2, work.total_steps, clocks[0])
-                model, stats = ours.train(work, 2, ThresholdSharing(), attempts, clocks[1])
+                model, stats = ours.train(work, 2, False, attempts, clocks[1])
                 for seconds, clock in zip((theirs, own), clocks, strict=True):
                     seconds.append(clock.starts()[-1] - clock.starts()[1])
         model._forward_pre_hooks.clear()

@@ -16,6 +16,7 @@ from sharedtraining.coordination.messages import (
     Hello,
     Merge,
     Message,
+    Spare,
     Stop,
     Stuck,
     on_parts,
@@ -73,6 +74,9 @@ class WorkerGroup:
         active: By worker, the members that take part in rounds.
         job: Ends when every task has returned, or when whatever runs them gives up.
         is_short_for_good: Whether a worker was lost that Spark will not try again.
+        spares: The tasks that hold a slot for a larger launch, each with the time when it came.
+        should_end: Told whether the workers are idle, may end the launch for a reason of its own.
+        interrupt: Sees each message of a ready member as it arrives, and returns whether it has dealt with it.
     """
 
     def __init__(
@@ -80,10 +84,14 @@ class WorkerGroup:
     ):
         self.fanout, self.job, self.size = fanout, job, size
         self.active: dict[int, Member] = {}
+        self.spares: dict[Peer, float] = {}
+        self.should_end: Callable[[bool], bool] = lambda _: False
+        self._takes_spares = True
+        self.interrupt: Callable[[Member, Message], bool] = lambda *_: False
         self._launch, self._welcome, self._supervision = launch, welcome, supervision
         self._attempts: list[list[Member]] = [[] for _ in range(size)]
         self._members: dict[Peer, Member] = {}
-        self._vacant_since = math.inf  # Until a first worker shows, Spark is still preparing the data.
+        self.vacant_since = math.inf  # Until a first worker shows, Spark is still preparing the data.
         self._dismissed, self._deadline, self.is_short_for_good = False, math.inf, False
 
     @property
@@ -94,8 +102,9 @@ class WorkerGroup:
     @property
     def has_ended(self) -> bool:
         """Whether the job is over, or a partition has been without a task for too long."""
-        overdue = time.monotonic() - self._vacant_since > self.fanout.config.slot_timeout
-        return self.job.done() or self.is_short_for_good or (overdue and self.present < self.size)
+        overdue = time.monotonic() - self.vacant_since > self.fanout.config.slot_timeout
+        is_short = self.is_short_for_good or (overdue and self.present < self.size)
+        return self.job.done() or is_short or self.should_end(False)
 
     def newcomers(self) -> list[Member]:
         """The members that are ready and not yet active."""
@@ -109,7 +118,7 @@ class WorkerGroup:
     def wait_until(self, condition: Callable[[], object]) -> None:
         """Serve the workers until the condition holds, or raise LaunchEnded."""
         while not condition():
-            if not self.poll() and self.has_ended:
+            if not self.poll() and (self.has_ended or self.should_end(True)):
                 raise LaunchEnded
 
     def send(self, members: Iterable[Member], message: Message) -> None:
@@ -129,15 +138,25 @@ class WorkerGroup:
         self.fanout.arrange([member.peer for member in self.active.values()])
 
     def collect(
-        self, head: type[Kind], share: Any, merge: Merge, in_turn: bool = False
-    ) -> tuple[list[Kind], Iterator[Any]]:
-        """This round's heads in order of rank, and its merged slices. `merge` serves those that no worker merges."""
-        heads, slices = self.fanout.collect(self.poll, on_parts(merge, share), in_turn)
-        return [decode(parts, head) for parts in heads], (decode(parts, share) for parts in slices)
+        self, head: type[Kind], share: Any, merge: Merge, in_turn: bool = False, grace: float | None = None
+    ) -> tuple[list[Kind], list[Kind], Iterator[Any]]:
+        """This round's heads in order of rank, the late ones that have joined it, and its merged slices.
 
-    def publish(self, head: Message, instead: Sequence[Any] | None = None) -> None:
-        """End the round. Workers that asked not to gather the merged slices get these `instead`."""
-        self.fanout.publish(encode(head), None if instead is None else list(map(encode, instead)))
+        `merge` serves the slices that no worker merges.
+        """
+        heads, late, slices = self.fanout.collect(self.poll, on_parts(merge, share), in_turn, grace)
+        decoded = (decode(parts, share) for parts in slices)
+        return [decode(parts, head) for parts in heads], [decode(parts, head) for parts in late], decoded
+
+    def present_in_round(self) -> list[int]:
+        """The active workers that the round has waited for."""
+        absent = self.fanout.absent
+        return [worker for worker, member in self.active.items() if member.peer not in absent]
+
+    def publish(self, head: Message, instead: Sequence[Any] | None = None, trailing: Iterable[int] = ()) -> None:
+        """End the round; see `Fanout.publish`."""
+        peers = [self.active[worker].peer for worker in trailing if worker in self.active]
+        self.fanout.publish(encode(head), None if instead is None else list(map(encode, instead)), peers)
 
     def give_up(self, seconds: float) -> None:
         """The fit has failed. Wait for messages only this much longer, and take no note of further failures."""
@@ -152,6 +171,11 @@ class WorkerGroup:
         self._dismissed = True
         self.send([member for own in self._attempts for member in (own if at_once else own[:1])], Stop(at_once))
 
+    def dismiss_spares(self) -> None:
+        """And from now on each one that comes."""
+        self.fanout.send(self.spares, encode(Stop(at_once=True)))
+        self.spares, self._takes_spares = {}, False
+
     def poll(self, timeout: float = _POLL_SECONDS) -> bool:
         """Handle one event, if one comes in time. Raises the error of a worker that has failed."""
         if (event := self.fanout.receive(timeout)) is None:
@@ -160,6 +184,8 @@ class WorkerGroup:
         member = self._members.get(peer)
         if parts is None and member is not None:
             self._lose(member)
+        elif parts is None:
+            self.spares.pop(peer, None)
         elif parts:
             self._handle(peer, member, read(parts))
         return True
@@ -167,6 +193,10 @@ class WorkerGroup:
     def _handle(self, peer: Peer, member: Member | None, message: Message) -> None:
         if isinstance(message, Hello):
             self._greet(Member(peer, message.worker, message.host, message.attempt), message.launch)
+        elif isinstance(message, Spare) and message.launch == self._launch and self._takes_spares:
+            self.spares[peer] = time.monotonic()
+        elif isinstance(message, Spare):
+            self.fanout.send([peer], encode(Stop(at_once=True)))
         elif isinstance(message, Stuck):
             words = "Worker %d on %s has been in one call for %.0f s (%s):\n%s"
             log.warning(words, message.worker, message.host, message.seconds, self._supervision.where(), message.stack)
@@ -178,7 +208,7 @@ class WorkerGroup:
                 raise error_of(message, f"(worker {member.worker} on {member.host}, {self._supervision.where()})")
         elif member.ready is None:
             member.ready = message
-        else:
+        elif not self.interrupt(member, message):
             member.inbox.append(message)
 
     def _greet(self, member: Member, launch: int) -> None:
@@ -192,7 +222,7 @@ class WorkerGroup:
         self._members[member.peer] = member
         self._attempts[member.worker].append(member)
         if len(self._attempts[member.worker]) == 1:
-            self._vacant_since = time.monotonic()
+            self.vacant_since = time.monotonic()
             self._admit([member])
         self._free_slots()
 
@@ -222,7 +252,7 @@ class WorkerGroup:
         if was_holder and not self._dismissed:
             self.active.pop(member.worker, None)
             if was_complete:
-                self._vacant_since = time.monotonic()
+                self.vacant_since = time.monotonic()
             self.is_short_for_good |= member.is_last_attempt
             self._admit(attempts[:1])
             self._free_slots()

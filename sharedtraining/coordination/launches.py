@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from sharedtraining.coordination.group import LaunchEnded, Member, Supervision, WorkerGroup, error_of
 from sharedtraining.coordination.messages import Message
+from sharedtraining.coordination.resizing import Resizer
 from sharedtraining.coordination.task import Launch, Unreachable
 from sharedtraining.errors import JobCancelled, TrainingError
 from sharedtraining.transport.fanout import Fanout
@@ -39,28 +40,33 @@ class Leader(Supervision, Protocol):
     def progress(self, worker: int) -> int:
         """Any number that grows while that worker's work advances."""
 
-    def relaunching(self, workers: int, reason: str) -> None:
-        """Another launch follows, of this many workers."""
+    def relaunching(self, workers: int, reason: str, is_resized: bool) -> None:
+        """Another launch follows, of this many workers: after a fault, unless it `is_resized` to the free slots."""
 
 
-def run_launches(leader: Leader, server: Server, workers: int, start: Start) -> list[Any]:
+def run_launches(
+    leader: Leader, server: Server, workers: int, start: Start, resizer: Resizer | None = None
+) -> list[Any]:
     """Returns the results of the last launch's tasks; none if those did not all end in time."""
     supervisor, number = _Supervisor(leader), 0
     while True:
-        number, supervisor.has_lost_any = number + 1, False
+        number, supervisor.has_lost_any, started = number + 1, False, time.monotonic()
         with (
             contextlib.closing(Fanout(server, server.endpoint.config.topology or leader.topology(workers))) as fanout,
-            start(Launch(fanout.endpoint, number, workers)) as job,
+            start(launch := Launch(fanout.endpoint, number, workers)) as job,
         ):
             group = supervisor.group = WorkerGroup(fanout, job, number, workers, leader.welcome(), supervisor)
             try:
-                leader.lead(group)
+                with resizer.watching(group, launch, started) if resizer else contextlib.nullcontext():
+                    leader.lead(group)
                 return _results(group)
             except LaunchEnded as ending:
                 workers, reason = supervisor.next_launch(str(ending))
+                if is_resized := bool(resizer and resizer.next_size):
+                    workers, reason = resizer.next_size, resizer.reason  # type: ignore[union-attr]
             finally:
                 group.dismiss(at_once=True)
-        leader.relaunching(workers, reason)
+        leader.relaunching(workers, reason, is_resized)
 
 
 def as_job(tasks: Sequence[Future[Any]]) -> contextlib.AbstractContextManager[Job]:

@@ -34,6 +34,12 @@ class Hello(Message):
     attempt: Attempt = Attempt()
 
 
+class Spare(Message):
+    """The first message of a task that only holds a slot, for a launch that is to grow."""
+
+    launch: int
+
+
 class Admitted(Message):
     """The partition is this worker's. Only now does it load its code, which for a needless copy would waste seconds."""
 

@@ -10,7 +10,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from sharedtraining.coordination.messages import Attempt, Failed, Hello, Merge, Message, Stop, Stuck, on_parts, read
+from sharedtraining.coordination.messages import (
+    Attempt,
+    Failed,
+    Hello,
+    Merge,
+    Message,
+    Spare,
+    Stop,
+    Stuck,
+    on_parts,
+    read,
+)
 from sharedtraining.coordination.watchdog import watched
 from sharedtraining.errors import DataError, TrainingError
 from sharedtraining.transport.client import DisconnectedError, UnreachableError
@@ -69,10 +80,17 @@ class Connection:
         return message
 
     def contribute(
-        self, head: Message, shares: Sequence[Any], kind: Any, merge: Merge, in_turn: bool = False, gathers: bool = True
+        self,
+        head: Message,
+        shares: Sequence[Any],
+        kind: Any,
+        merge: Merge,
+        in_turn: bool = False,
+        gathers: bool = True,
+        grace: float | None = None,
     ) -> None:
         """Send this round's head, and a share of this `kind` for each of `route.slices`; see `Route.contribute`."""
-        self.route.contribute(encode(head), list(map(encode, shares)), on_parts(merge, kind), in_turn, gathers)
+        self.route.contribute(encode(head), list(map(encode, shares)), on_parts(merge, kind), in_turn, gathers, grace)
 
     def answer(self, head: type[Kind], kind: Any) -> tuple[Kind, list[Any]]:
         """Wait for the end of the round: the coordinator's head, and the slices."""
@@ -102,6 +120,13 @@ def run_task(launch: Launch, index: int, work: Callable[[Connection], Result]) -
                 return _reporting_errors(work, connection)
             return None
         connection = Connection(launch, index)
+
+
+def hold_slot(launch: Launch) -> None:
+    """The whole task of a spare. It returns when the coordinator says so, or is gone."""
+    with contextlib.suppress(ConnectionError, Stopped), (connection := Connection(launch, -1)).route:
+        connection.send(Spare(launch.number))
+        connection.receive()
 
 
 def _reporting_errors(work: Callable[[Connection], Result], connection: Connection) -> Result:

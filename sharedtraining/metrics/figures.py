@@ -12,7 +12,11 @@ DRIVER_PHASES = ("count", "repartition", "broadcast", "map_partitions", "process
 
 @dataclass(frozen=True)
 class Event:
-    """A change in the workers, `seconds` into the fit. `kind` is "lost", "returned" or "relaunched"."""
+    """Something that befell the workers, or was decided about them, `seconds` into the fit.
+
+    `kind` is "lost", "returned" or "relaunched". In an adaptive fit it may be "resized", "slow", "recovered", "late",
+    "lent" or "replanned".
+    """
 
     seconds: float
     round: int
@@ -44,7 +48,7 @@ class FitFigures:
         driver_bytes: Both ways on the driver's link.
         plans: Each strategy and number of steps in a round that the fit has used, in order.
         dense_bytes: What ring all-reduce of float32 gradients would have moved, both ways, for the same steps.
-        events: Every worker lost, every return and every relaunch.
+        events: Every loss, return and relaunch, and each decision of an adaptive fit.
         phase_seconds: The driver's time in each of DRIVER_PHASES.
         load_seconds: By worker, the time to spool its data and build its replica; `hosts` says where.
         history: Loss, bytes, steps, threshold, density, update scale and the workers' phases over time.
@@ -75,7 +79,7 @@ class FitFigures:
     @property
     def restarts(self) -> int:
         """How often a lost worker came back, alone or by a relaunch."""
-        return sum(event.kind != "lost" for event in self.events)
+        return sum(event.kind in ("returned", "relaunched") for event in self.events)
 
     @property
     def seconds(self) -> float:

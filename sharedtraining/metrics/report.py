@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
@@ -11,6 +12,7 @@ from sharedtraining.metrics.figures import FitFigures
 from sharedtraining.metrics.history import WORKER_PHASES, Span
 
 _SHOWN_EVENTS = 100
+_SLOW = 1.5
 _TIMELINE_BLOCKS = 4000
 _ADVICE = {
     "data": "Reading and transforming batches takes most of it: a cheaper transform would help.",
@@ -43,6 +45,7 @@ def page(stats: FitFigures, title: str) -> str:
 def fragment(stats: FitFigures, title: str) -> str:
     """The page's body, whose styles touch nothing around it."""
     parts = [f"<h1>{escape(title)}</h1>", _tiles(stats), "<h2>Where the time went</h2>", f"<p>{_verdict(stats)}</p>"]
+    parts += [f"<p>{escape(line)}</p>" for line in _slow_hosts(stats)]
     parts += [_timeline(stats), f'<div class="charts">{"".join(_charts(stats))}</div>', *_tables(stats)]
     return f'<div class="st-report"><style>{_STYLE}</style>{"".join(parts)}</div>'
 
@@ -104,6 +107,19 @@ def _verdict(stats: FitFigures) -> str:
         f"The other {max(0, stats.seconds - rounds):,.1f} s went to counting and shuffling the data, starting workers, "
         "validation and snapshots."
     )
+
+
+def _slow_hosts(stats: FitFigures) -> list[str]:
+    """The workers that took much longer for an example than the middling one."""
+    trained = {w: own for w, own in stats.worker_seconds.items() if stats.examples_per_worker[w]}
+    seconds = {w: (own["data"] + own["compute"]) / stats.examples_per_worker[w] for w, own in trained.items()}
+    usual = statistics.median_low(seconds.values()) if seconds else 0
+    return [
+        f"Worker {worker} on {stats.hosts.get(worker, 'its host')} was slow: it took {own / usual:.1f} times as long "
+        "for an example as the others."
+        for worker, own in seconds.items()
+        if own > _SLOW * usual > 0
+    ]
 
 
 def _timeline(stats: FitFigures) -> str:

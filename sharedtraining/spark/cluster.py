@@ -35,11 +35,15 @@ def is_local_master(master: str) -> bool:
     return master.startswith("local")
 
 
+def is_local_thread_pool(spark: SparkSession) -> bool:
+    """Whether the master is `local[...]`, whose tasks are threads of the driver, and not executors that come and go."""
+    return setting(spark, "spark.master").partition("[")[0] == "local"
+
+
 def is_elastic(spark: SparkSession) -> bool:
     """Whether asking for more tasks than there are slots may bring more executors."""
     enabled = setting(spark, "spark.dynamicAllocation.enabled").lower() == "true"
-    master = setting(spark, "spark.master")
-    return enabled and (master.startswith("local-cluster") or not master.startswith("local"))
+    return enabled and not is_local_thread_pool(spark)
 
 
 def workers(spark: SparkSession, asked: int | None) -> int:
@@ -51,31 +55,47 @@ def workers(spark: SparkSession, asked: int | None) -> int:
     return asked or available
 
 
-def slots(spark: SparkSession) -> int:
-    """How many tasks can run at once. Executors that a new application is still waiting for get a moment to show."""
-    cpus = Fraction(setting(spark, "spark.task.cpus", "1"))
+def slots(spark: SparkSession, enough: float | None = None) -> int:
+    """How many tasks can run at once.
+
+    Executors that a new application is still waiting for get a moment to show. If a number would be `enough`, it
+    waits only while there are fewer and more are coming.
+    """
     if is_connect(spark):
         # Connect hides the executors, but a range is cut into one partition for each core.
         cores = spark.range(1 << 16).selectExpr("spark_partition_id() + 1 as n").groupBy().max().head()[0]  # type: ignore[index]
-        return max(1, cores // cpus)
+        return max(1, cores // Fraction(setting(spark, "spark.task.cpus", "1")))
     context: Any = spark.sparkContext
     scheduler = context._jsc.sc()
     profile = scheduler.resourceProfileManager().defaultResourceProfile()
-    expected = 1 if is_elastic(spark) or scheduler.isLocal() else max(1, _expected_cores(spark) // cpus)
+    expected = 1 if is_elastic(spark) or scheduler.isLocal() else configured_slots(spark)
     deadline = context.startTime / 1000 + (0 if scheduler.isLocal() else _REGISTRATION_SECONDS)
     found, before = scheduler.maxNumConcurrentTasks(profile), -1
-    while time.time() < deadline and (found < expected or found != before):
+    least, most = (expected, math.inf) if enough is None else (min(enough, 1), enough)
+    while time.time() < deadline and (found < least or before != found < most):
         time.sleep(1)
         before, found = found, scheduler.maxNumConcurrentTasks(profile)
     return found or expected
 
 
-def _expected_cores(spark: SparkSession) -> int:
-    master = setting(spark, "spark.master")
+def slots_per_executor(spark: SparkSession) -> int:
+    """As many tasks as both its cores and its GPUs allow."""
+    slots = int(setting(spark, "spark.executor.cores", "1")) // Fraction(setting(spark, "spark.task.cpus", "1"))
+    if gpus := Fraction(setting(spark, "spark.task.resource.gpu.amount", "0")):
+        slots = min(slots, int(setting(spark, "spark.executor.resource.gpu.amount", "1")) // gpus)
+    return max(1, slots)
+
+
+def configured_slots(spark: SparkSession) -> int:
+    """Those that an application without dynamic allocation has asked for."""
+    master, cpus = setting(spark, "spark.master"), Fraction(setting(spark, "spark.task.cpus", "1"))
     if master.startswith("local-cluster["):
-        return math.prod(map(int, master.removeprefix("local-cluster[").split(",")[:2]))
-    instances, cores = (int(setting(spark, f"spark.executor.{key}", "1")) for key in ("instances", "cores"))
-    return int(setting(spark, "spark.cores.max", str(instances * cores)))
+        return max(1, math.prod(map(int, master.removeprefix("local-cluster[").split(",")[:2])) // cpus)
+    if not (cores := setting(spark, "spark.cores.max")):
+        return int(setting(spark, "spark.executor.instances", "1")) * slots_per_executor(spark)
+    if each := setting(spark, "spark.executor.cores"):
+        return max(1, int(cores) // int(each)) * slots_per_executor(spark)
+    return max(1, int(cores) // cpus)
 
 
 def coordinator_address(spark: SparkSession, config: TransportConfig) -> Address:

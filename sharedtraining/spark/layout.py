@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,8 +54,12 @@ def laid_out(
     batch_size: int,
     mode: Repartition,
     repartitioner: Repartitioner | None,
+    workers_for: Callable[[int], int],
 ) -> Iterator[Layout]:
-    """Count the data. Whatever had to be cached for that is dropped on leaving."""
+    """Count the data. Whatever had to be cached for that is dropped on leaving.
+
+    Where it is divided equally, `workers_for` its number of examples has the last word on the `workers`.
+    """
     wanted = mode.applies(source.data, workers)
     if wanted and repartitioner is not None:
         source = source.with_data(_custom(repartitioner, source, batch_size, workers))
@@ -71,6 +75,7 @@ def laid_out(
         if validation is not None:
             validation = _hold(stack, validation)
             held_out = validation, Numbering.consecutive(_counted(validation, "validation"))
+        workers = workers_for(sum(sizes)) if equalise else workers
         numbering = Numbering.consecutive(sizes) if equalise else Numbering.interleaved(workers)
         yield Layout(source, sizes, numbering, workers, held_out)
 

@@ -13,6 +13,7 @@ from sharedtraining.errors import TrainingError
 from sharedtraining.spark import cluster
 
 _CHECK_SECONDS = 0.5
+_TAG = "sharedtraining-listener-"
 
 
 def refusing_starved_jobs(
@@ -27,9 +28,16 @@ def refusing_starved_jobs(
     return _watching(spark, workers, slot_timeout)
 
 
+def allow_waiting(spark: SparkSession) -> None:
+    """For a thread that has inherited the watch, but whose jobs are meant to wait for slots."""
+    for tag in () if cluster.is_connect(spark) else spark.sparkContext.getJobTags():
+        if tag.startswith(_TAG):
+            spark.sparkContext.removeJobTag(tag)
+
+
 @contextlib.contextmanager
 def _watching(spark: SparkSession, workers: int, slot_timeout: float) -> Iterator[None]:
-    tag, is_over, was_cancelled = f"sharedtraining-{uuid.uuid4().hex}", threading.Event(), threading.Event()
+    tag, is_over, was_cancelled = _TAG + uuid.uuid4().hex, threading.Event(), threading.Event()
     patience = slot_timeout if cluster.is_elastic(spark) else 0.0
     context: Any = None if cluster.is_connect(spark) else spark.sparkContext
 

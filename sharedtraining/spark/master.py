@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
@@ -9,10 +10,11 @@ from typing import Literal
 from pyspark.sql import SparkSession
 
 from sharedtraining.coordination.launches import Job, run_launches
+from sharedtraining.coordination.resizing import Resizer
 from sharedtraining.coordination.task import Launch
 from sharedtraining.encoding.thresholds import ResidualClipping, TargetSparsityThreshold, ThresholdAlgorithm
 from sharedtraining.errors import require_count
-from sharedtraining.spark import cluster
+from sharedtraining.spark import cluster, sizing
 from sharedtraining.spark.background import background_job
 from sharedtraining.spark.layout import Layout, laid_out
 from sharedtraining.spark.listener_jobs import refusing_starved_jobs
@@ -35,7 +37,7 @@ class TrainingMaster(abc.ABC):
     """What all masters share.
 
     Attributes:
-        num_workers: By default, and at most, one for each task slot.
+        num_workers: By default one for each task slot that the cluster is set up for, or fewer for little data.
         batch_size_per_worker: The most examples in one worker's batch.
         seed: Decides the order of the examples, and dropout.
         repartition: When to divide the examples equally. Otherwise each partition is one worker's share.
@@ -63,8 +65,12 @@ class TrainingMaster(abc.ABC):
             raise TypeError("repartitioner must be a function of (data, min_per_worker, num_workers)")
 
     @abc.abstractmethod
-    def strategy(self, spark: SparkSession) -> Strategy:
+    def strategy(self) -> Strategy:
         """What the workers send each other."""
+
+    def is_adaptive(self, spark: SparkSession) -> bool:
+        """Whether timings may change who trains on what, and how much is sent."""
+        return False
 
     def execute_training(
         self, spark: SparkSession, source: Source, validation: Source | None, coordinator: Coordinator
@@ -74,7 +80,7 @@ class TrainingMaster(abc.ABC):
 
         @contextlib.contextmanager
         def start(launch: Launch) -> Iterator[Job]:
-            """There is a second launch only if workers are lost for good, or cannot all get a slot."""
+            """There is a second launch only if workers are lost for good, or the free slots change."""
             with contextlib.ExitStack() as stack:
                 with timing("repartition"):
                     map_partitions = (layout if launch.number == 1 else layout.recounted()).repartition(launch.workers)
@@ -90,20 +96,35 @@ class TrainingMaster(abc.ABC):
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(Server(cluster.coordinator_address(spark, self.transport), self.transport))
             with timing("count"):
-                workers = cluster.workers(spark, self.num_workers)
-                # An RDD is counted by the very processes that would be loading.
-                stack.enter_context(warming_up(spark, workers if isinstance(source, FrameSource) else 0))
-                layout = stack.enter_context(self.lay_out(source, validation, workers))
+                step_size = coordinator.position.step_size
+                layout = stack.enter_context(self.lay_out(spark, source, validation, step_size, warms_up=True))
             coordinator.position.describe_data(layout.largest_share, layout.fingerprint)
-            results = run_launches(coordinator, server, layout.workers, start)
+            workers, resizer = layout.workers, None
+            if coordinator.config.adaptive:
+                spares = functools.partial(sizing.spares, spark, isinstance(layout.source, FrameSource))
+                resizer = Resizer(workers, spares, coordinator.seconds_left)
+                workers = min(workers, cluster.slots(spark, enough=workers))
+            results = run_launches(coordinator, server, workers, start, resizer)
         with timing("process_results"):
             coordinator.commit(results)
 
+    @contextlib.contextmanager
     def lay_out(
-        self, source: Source, validation: Source | None, workers: int
-    ) -> contextlib.AbstractContextManager[Layout]:
-        """Count the data and plan its shares."""
-        return laid_out(source, validation, workers, self.batch_size_per_worker, self.repartition, self.repartitioner)
+        self, spark: SparkSession, source: Source, validation: Source | None, step_size: int, warms_up: bool = False
+    ) -> Iterator[Layout]:
+        """Count the data and plan its shares, for workers whose steps have `step_size` examples."""
+        workers = sizing.wanted_workers(spark, self.num_workers, self.is_adaptive(spark))
+
+        def workers_for(examples: int) -> int:
+            return workers if self.num_workers else sizing.fitted_to_data(workers, examples, step_size)
+
+        with contextlib.ExitStack() as stack:
+            if self.is_adaptive(spark):
+                stack.enter_context(sizing.steady_partitions(spark, workers))
+            if warms_up:  # An RDD is counted by the very processes that would be loading.
+                stack.enter_context(warming_up(spark, workers if isinstance(source, FrameSource) else 0))
+            how = self.batch_size_per_worker, self.repartition, self.repartitioner, workers_for
+            yield stack.enter_context(laid_out(source, validation, workers, *how))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,8 +138,9 @@ class SharedTrainingMaster(TrainingMaster):
         residual_post_processor: Limits what is held back. By default nothing is ever discarded.
         compression: False averages whole gradients at every step, as DistributedDataParallel does.
         steps_per_round: The optimizer steps between two exchanges of updates; "auto" weighs a round's cost.
-        adaptive: Whether that cost is measured, or estimated so that equal runs give equal weights. By default it is
-            measured, except under a local master.
+        adaptive: Whether the fit follows the clock: it measures that cost, gives slow workers less to do, does not wait
+            for a stalled one, and grows with the free slots. Without, equal runs give equal weights. By default it is
+            on, unless the master is `local[...]`.
     """
 
     threshold_algorithm: ThresholdAlgorithm = field(default_factory=TargetSparsityThreshold)
@@ -141,11 +163,13 @@ class SharedTrainingMaster(TrainingMaster):
         if not isinstance(self.residual_post_processor, ResidualClipping | None):
             raise TypeError("residual_post_processor must be a ResidualClipping or None")
 
-    def strategy(self, spark: SparkSession) -> Strategy:
+    def strategy(self) -> Strategy:
         if not self.compression:
             return GradientExchange()
-        adaptive = not cluster.is_local(spark) if self.adaptive is None else self.adaptive
-        return ThresholdSharing(self.threshold_algorithm, self.residual_post_processor, self.steps_per_round, adaptive)
+        return ThresholdSharing(self.threshold_algorithm, self.residual_post_processor, self.steps_per_round)
+
+    def is_adaptive(self, spark: SparkSession) -> bool:
+        return not cluster.is_local_thread_pool(spark) if self.adaptive is None else self.adaptive
 
 
 @dataclass(frozen=True)
@@ -164,5 +188,5 @@ class ParameterAveragingTrainingMaster(TrainingMaster):
         super().__post_init__()
         require_count("averaging_frequency", self.averaging_frequency)
 
-    def strategy(self, spark: SparkSession) -> Strategy:
+    def strategy(self) -> Strategy:
         return ParameterAveraging(self.averaging_frequency, self.average_optimizer_state)

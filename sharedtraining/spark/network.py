@@ -16,7 +16,6 @@ from sharedtraining.data.rows import Form
 from sharedtraining.metrics.stats import TrainingStats
 from sharedtraining.model.feed import Transform
 from sharedtraining.model.losses import Loss
-from sharedtraining.spark import cluster
 from sharedtraining.spark.failures import translated
 from sharedtraining.spark.inputs import Files, source_of
 from sharedtraining.spark.master import TrainingMaster
@@ -131,9 +130,10 @@ class SparkNetwork(SparkPredictor):
             listeners,
             validation is not None,
             checkpoints,
+            master.is_adaptive(self.spark),
         )
         feeds = feed, validation_feed if validation_transform else None
-        coordinator = Coordinator(spec, master.strategy(self.spark), config, *feeds)
+        coordinator = Coordinator(spec, master.strategy(), config, *feeds)
         self._interrupted, stats = None, coordinator.stats
         try:
             with translated(), coordinator:
@@ -174,8 +174,8 @@ class SparkNetwork(SparkPredictor):
         """The optimizer steps in one epoch of this data, which it counts. Only Files need `features`."""
         features = data.columns if hasattr(data, "mapInArrow") else features
         source = source_of(self.spark, data, Selection.of(features), Form(ragged=True))
-        workers = cluster.workers(self.spark, self.master.num_workers)
-        with translated(), self.master.lay_out(source, None, workers) as layout:
+        step_size = self.master.batch_size_per_worker * self.accumulation_steps
+        with translated(), self.master.lay_out(self.spark, source, None, step_size) as layout:
             return steps_for(layout.largest_share, self.master.batch_size_per_worker, self.accumulation_steps)
 
     def _spec(self) -> TrainingSpec:

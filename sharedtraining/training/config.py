@@ -11,7 +11,12 @@ from sharedtraining.training.state import Progress
 
 @dataclass(frozen=True)
 class FitConfig:
-    """Training ends after `epochs` epochs or `max_steps` optimizer steps, whichever comes first."""
+    """Training ends after `epochs` epochs or `max_steps` optimizer steps, whichever comes first.
+
+    Attributes:
+        adaptive: Whether timings may change who trains on what, and how much is sent.
+        follows_scheduler: Whether `max_steps` counts the scheduler's steps, which keep pace with the examples.
+    """
 
     batch_size: int
     seed: int = 0
@@ -21,6 +26,8 @@ class FitConfig:
     listeners: Sequence[Listener] = ()
     validates: bool = False
     checkpoints: Checkpoints | None = None
+    adaptive: bool = False
+    follows_scheduler: bool = False
 
     def __post_init__(self) -> None:
         require_count("epochs", self.epochs)
@@ -34,7 +41,8 @@ class FitConfig:
 
     def steps_allowed(self, progress: Progress, most: int) -> int:
         """How many of `most` further steps may be taken."""
-        return most if self.max_steps is None else min(most, self.max_steps - progress.steps)
+        taken = progress.scheduler_steps if self.follows_scheduler else progress.steps
+        return most if self.max_steps is None else min(most, self.max_steps - taken)
 
     def is_done(self, progress: Progress) -> bool:
         return progress.epoch >= self.epochs or self.steps_allowed(progress, 1) < 1

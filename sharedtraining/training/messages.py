@@ -3,13 +3,14 @@
 After its Hello, a worker is sent Prepare and answers Ready. From then on the coordinator leads. It sends Load, and
 then Train, which starts a run of rounds: in each, every worker sends an Update and gets the Round's answer. Between two
 runs it may send Average, ReportRequest, Validate, Switch or Load. Update and Round are the heads of a round, whose
-shares and merged slices are the strategy's.
+shares and merged slices are the strategy's. At any time it may send Lend, and pass the Loan on to another worker.
 """
 
 import msgspec
 import numpy as np
 
 from sharedtraining.coordination.messages import Message
+from sharedtraining.data.portable import Columns
 from sharedtraining.metrics.loss import LossSum
 from sharedtraining.training.serialization import Packed
 from sharedtraining.training.strategies.base import RoundConfig
@@ -19,11 +20,12 @@ from sharedtraining.training.strategies.update_scale import Measurement
 
 
 class Epoch(msgspec.Struct, array_like=True):
-    """What decides the order of an epoch's unused examples. `cursors` are those of its earlier assignments."""
+    """What decides the order of an epoch's unused examples. The rest is of its earlier assignments."""
 
     seed: int
     number: int
     cursors: list[list[int]]
+    ranges: list[tuple[int, int, int, int]]
 
 
 class Prepare(Message):
@@ -62,13 +64,13 @@ class Switch(Message):
 
 
 class Batches(Message):
-    """When the coordinator holds the data: by step of an epoch, its batches as lists of `(field, slot, column)`.
+    """When the coordinator holds the data: by step of an epoch, its batches.
 
     `end` is the number of the epoch's steps, once that is known.
     """
 
     epoch: int
-    steps: dict[int, list[list[tuple[str, int | str | None, np.ndarray]]]]
+    steps: dict[int, list[Columns]]
     end: int | None
 
 
@@ -80,6 +82,8 @@ class RoundOrder(msgspec.Struct, array_like=True):
         loss_limit: For the divergence guard.
         buffer_source: The worker whose buffers all others take.
         backup: Whether it also sends the buffers that only the coordinator needs, in case all workers are lost.
+        loads: For each worker that does less, its share of the work of these steps.
+        seconds: After which a worker starts no further step, and `grace` how long the last ones are waited for.
     """
 
     config: RoundConfig
@@ -87,16 +91,51 @@ class RoundOrder(msgspec.Struct, array_like=True):
     loss_limit: float | None
     buffer_source: int | None
     backup: bool
+    loads: dict[int, float]
+    seconds: float | None
+    grace: float | None
 
 
 class Train(Message):
-    """Go on from `first_step` of the `steps` of this epoch's present assignment."""
+    """Go on with this epoch's present assignment, of so many `steps`. The parts from `first` to `end` are left."""
 
     epoch: Epoch
-    first_step: int
+    first: int
+    end: int
     steps: int
     order: RoundOrder
     validation_loss: float | None
+
+
+class Lend(Message):
+    """Asks a worker to give up its last `parts` of this epoch."""
+
+    epoch: int
+    borrower: int
+    parts: int
+
+
+class Loan(Message):
+    """The lender's parts from `first` on, which may be none, with their `rows`.
+
+    Attributes:
+        offsets, cursors: For the start of each part and the end of the last: its place in the rows, and its key.
+        used: The parts that have been trained on.
+        refusal: Why this worker's rows cannot be lent.
+    """
+
+    lender: int
+    borrower: int
+    first: int = 0
+    rows: Columns = msgspec.field(default_factory=list)
+    offsets: np.ndarray = msgspec.field(default_factory=lambda: np.zeros(1, np.int64))
+    cursors: list[int] = msgspec.field(default_factory=list)
+    used: int = 0
+    refusal: str = ""
+
+    @property
+    def left(self) -> int:
+        return len(self.offsets) - 1 - self.used
 
 
 class WorkerStats(msgspec.Struct, array_like=True):
@@ -104,7 +143,8 @@ class WorkerStats(msgspec.Struct, array_like=True):
 
     Attributes:
         loss_sum: The sum of the losses of `loss_count` labels.
-        cursor: Its place in the epoch's order; 0 if it had no examples.
+        parts: Those that its steps covered, of which some were `borrowed`.
+        done, cursor: If it took any, its own parts that are now used, and its place in the epoch's order.
         micros: Its microseconds in each of WORKER_PHASES.
         is_over_limit: Whether it ended the round for the divergence guard.
         shape: What its step was like, if that was its first.
@@ -117,6 +157,9 @@ class WorkerStats(msgspec.Struct, array_like=True):
     examples: int = 0
     loss_sum: float = 0.0
     loss_count: float = 0.0
+    parts: int = 0
+    borrowed: int = 0
+    done: int = 0
     cursor: int = 0
     threshold: float = 0.0
     density: float = 0.0
@@ -129,9 +172,9 @@ class WorkerStats(msgspec.Struct, array_like=True):
         return self.loss_sum / (self.loss_count or 1)
 
     @property
-    def step_seconds(self) -> float:
-        """Of one step, its data included. `round_seconds` are those of the exchange."""
-        return sum(self.micros[:2]) * 1e-6 / (self.steps or 1)
+    def busy_seconds(self) -> float:
+        """Of its steps, their data included. `round_seconds` are those of the exchange."""
+        return sum(self.micros[:2]) * 1e-6
 
     @property
     def round_seconds(self) -> float:
@@ -148,10 +191,14 @@ class Update(Message):
 
 
 class Round(Message):
-    """The strategy's note, the buffers that have changed, and the next round's order unless this run is over."""
+    """The strategy's note, the buffers that have changed, and the next round's order unless this run is over.
+
+    The `buffer_source` need not take those buffers, as they are its own.
+    """
 
     note: np.ndarray | None
     buffers: Packed | None
+    buffer_source: int | None
     order: RoundOrder | None
 
 

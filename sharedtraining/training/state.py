@@ -16,6 +16,8 @@ class Assignment:
         cursors: By worker, the sort key below which all its examples are used (see `data.order`).
         steps_done: By worker, how many of the assignment's `steps` it has taken, each of up to `step_size` examples.
         scheduler_range: How often the scheduler has stepped at the assignment's start, and at its end.
+        ranges: The lent examples that are used, as `(lender, lowest key, key above the highest)`.
+        is_even: Whether `steps_done` tells all: each worker has taken whole steps, of its own examples.
     """
 
     cursors: list[int]
@@ -23,6 +25,8 @@ class Assignment:
     steps: int = 0
     step_size: int = 0
     scheduler_range: tuple[int, int] = (0, 0)
+    ranges: list[tuple[int, int, int]] = field(default_factory=list)
+    is_even: bool = True
 
 
 @dataclass

@@ -16,18 +16,20 @@ HEAD = 2**32
 class Tag(IntEnum):
     DIRECT = auto()  # Between the coordinator and one worker, whatever the topology.
     INTRO = auto()  # `numbers`: a new worker's IP address and port, or 0; whether it has joined the multicast group.
-    PLACE = (
-        auto()
-    )  # `numbers`: the arrangement's number, the rank, the count of workers, each owner's address and port.
+    PLACE = auto()  # `numbers`: the arrangement, the rank, the count of workers, each owner's address and port.
     TURN = auto()  # The call for a dense share.
-    SHARE = auto()  # To a slice's owner. `numbers`: the sender's rank.
+    SHARE = auto()  # To a slice's owner. `numbers`: the sender's rank, or none for a late share that is passed on.
     SHARES = auto()  # A bundle to the coordinator: a worker's head, and its shares.
-    MERGED = auto()  # A bundle to the coordinator: a worker's head, and the merged slice if it owns one.
+    MERGED = auto()  # A bundle to the coordinator: a worker's head, its merged slice, its shares for absent owners.
     SLICES = auto()  # A bundle of merged slices, from their owner or in answer to LACKS.
     DOWN = auto()  # A bundle that ends the round: the coordinator's head, and any slices that it passes on.
     BROKEN = auto()  # `numbers`: the arrangement, an owner's address and port, whether the link to it never stood.
     STAND_IN = auto()  # From this round on, shares go to the coordinator. `numbers`: the slices that it lacks.
     LACKS = auto()  # `numbers`: the slices of a finished round that a worker still waits for.
+    MISSES = auto()  # An owner's grace is over. `numbers`: the ranks whose shares it lacks.
+    CLOSE = auto()  # The ruling on that. `numbers`: the ranks that are absent from this round.
+    OVERDUE = auto()  # A bundle to the coordinator: an absent worker's head, and its shares.
+    NEXT = auto()  # `numbers`: whether the receiver's overdue work is in this coming round, and the absent ranks.
     CAST = auto()  # A message went out by multicast. `numbers`: its count of datagrams, and for a request its caller.
     MISSED = auto()  # `numbers`: the datagrams that did not arrive.
     REPAIR = auto()  # `numbers`: which datagrams' contents the parts are.

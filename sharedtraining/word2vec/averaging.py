@@ -90,7 +90,7 @@ class AveragingLeader(Word2VecLeader):
             adder.add(Changes(*share) for share in shares)
 
         for done in range(self.safe_rounds + 1, self.schedule.rounds + 1):
-            _, slices = group.collect(RoundMark, Arrays | None, add_here)
+            *_, slices = group.collect(RoundMark, Arrays | None, add_here)
             rows = adder.add(Changes(*own) for own in slices if own)
             damper.apply(adder.sums, rows, adder.energies[rows], self.schedule.rate(done - 1) * merges.uses[rows])
             total = adder.take(rows)

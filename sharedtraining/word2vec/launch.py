@@ -109,6 +109,6 @@ class Word2VecLeader(abc.ABC):
     def worker_lost(self, member: Member) -> None:
         raise LaunchEnded(f"worker {member.worker} on {member.host} was lost")
 
-    def relaunching(self, workers: int, reason: str) -> None:
+    def relaunching(self, workers: int, reason: str, is_resized: bool) -> None:
         share = self.safe_rounds / self.schedule.rounds
         log.warning("Word2vec goes on from %.0f%% with %d workers, as %s", 100 * share, workers, reason)

@@ -28,7 +28,8 @@ EPOCHS, STEPS = 5, 22
 
 def fit(spark, script, data=shuffled_frame, workers=2, slot_timeout=30, **options):
     transport = TransportConfig(heartbeat_timeout=3, slot_timeout=slot_timeout)
-    trained = network(spark, master=SharedTrainingMaster(workers, 32, transport=transport), step_fn=script)
+    master = SharedTrainingMaster(workers, 32, transport=transport, adaptive=False)
+    trained = network(spark, master=master, step_fn=script)
     stats = trained.fit(data(spark), EPOCHS, **options)
     script.check(trained.model, stats, EPOCHS)
     return stats

@@ -20,7 +20,7 @@ SHAPE = StepShape(100, 1_000_000, 64, 1_000_000, {}, True)
 
 
 def planned(workers, ratio, rounds=8, steps_per_epoch=1000, **settings):
-    planner = Planner(ThresholdSharing(adaptive=True, **settings), workers, {})
+    planner = Planner(ThresholdSharing(**settings), workers, {}, adaptive=True)
     planner.examine(spec())
     planner.see(SHAPE)
     for _ in range(rounds):
@@ -48,9 +48,18 @@ def test_a_setting_of_updates_asks_for_them_after_the_first_steps(settings):
 
 def test_a_passing_disturbance_does_not_overturn_a_long_standing_choice():
     planner = planned(8, 0.1, rounds=200)
-    for ratio in [50] * 12 + [0.1] * 300:
+    for ratio in ([50] * 7 + [0.1] * 30) * 9:
         planner.observe(RoundReport(0.01, 0.01 * ratio, [1.0], False), 1000)
     assert planner.choice.exchanges_gradients
+
+
+def test_a_link_that_slows_down_and_recovers_is_followed_within_a_few_rounds():
+    planner, seen = planned(8, 0.1, rounds=2000), []
+    for ratio, rounds in ((20, 8), (5, 500), (0.5, 8), (0.1, 500)):
+        for _ in range(rounds):
+            planner.observe(RoundReport(0.01, 0.01 * ratio, [1.0], False), 1000)
+        seen.append(planner.choice.exchanges_gradients)
+    assert seen == [False, False, True, True]
 
 
 def strategies(stats):

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 from sharedtraining.coordination.group import LaunchEnded, Member, WorkerGroup, error_of
@@ -29,6 +31,8 @@ from sharedtraining.training.worker.worker import SharedTrainingResult, WorkerSe
 
 log = logging.getLogger("sharedtraining")
 
+_RECENT_SPANS = 16
+
 
 class Coordinator:
     """Leaves the user's objects as they were unless all succeeds. Whoever runs the workers uses it like this:
@@ -52,7 +56,9 @@ class Coordinator:
         stream: Stream | None = None,
     ):
         keep_freed_memory()
-        self.config, self.stats = config, TrainingStats()
+        has_schedule = spec.scheduler is not None and spec.scheduler_interval == "step"
+        self.config = config = replace(config, follows_scheduler=config.adaptive and has_schedule)
+        self.stats = TrainingStats()
         with self.stats.timing("broadcast"):
             pickled = pickling.pack((spec, feed, validation_feed), spec.model_state())
         self.setup = WorkerSetup(pickled, strategy, config.batch_size)
@@ -107,6 +113,13 @@ class Coordinator:
             raise RuntimeError("run.snapshot() cannot be called in on_round, while the workers compute; use on_epoch")
         return self.model.snapshot(self._group, self.position.progress)
 
+    def seconds_left(self) -> float:
+        """At the pace of the latest rounds, or infinite before there are any."""
+        run, spans = self._listeners.run, self.stats.history.spans[-_RECENT_SPANS:]
+        if not (examples := sum(span.examples for span in spans[1:])):
+            return math.inf
+        return (run.examples_planned - run.examples_done) * (spans[-1].end - spans[0].end) / examples
+
     def _resumed(self, checkpoints: Checkpoints, fresh: Snapshot) -> tuple[Snapshot, Snapshot | None]:
         """The snapshot to start from, and the one that a listener had chosen to finish with."""
         if (stored := checkpoints.load(fresh)) is None:
@@ -129,7 +142,7 @@ class Coordinator:
 
     def lead(self, group: WorkerGroup) -> None:
         self._group, run = group, self._listeners.run
-        self.model.launch(group.size)
+        self.model.launch(group.size, self.config.adaptive)
         try:
             RoundLoop(group, self.model, self.position, self.config, self._listeners).train()
             snapshot = self.snapshot()
@@ -164,8 +177,8 @@ class Coordinator:
         self.stats.note("lost", member.worker, f"on {member.host}{cause}")
         log.warning("Lost worker %d on %s (%s)%s; training goes on", member.worker, member.host, self.where(), cause)
 
-    def relaunching(self, workers: int, reason: str) -> None:
+    def relaunching(self, workers: int, reason: str, is_resized: bool) -> None:
         if isinstance(self.position, StreamPosition):
             raise TrainingError("the worker processes did not all start")
         log.warning("Training goes on with %d workers, as %s", workers, reason)
-        self.stats.note("relaunched", None, f"with {workers} workers, as {reason}")
+        self.stats.note("resized" if is_resized else "relaunched", None, f"with {workers} workers, as {reason}")

@@ -34,6 +34,7 @@ class GlobalModel:
         shared: The weights that are equal on all workers.
         strategy: The one in force, with its `side` and `merger` on the coordinator. The `planner` may want another.
         needs_restart: Whether the user's code has changed which parameters are trained, or the `latest` snapshot.
+        is_discarding: Whether a round has diverged. All further ones until the restart are then discarded too.
     """
 
     def __init__(self, spec: TrainingSpec, wanted: Strategy, start: Snapshot):
@@ -47,13 +48,13 @@ class GlobalModel:
         """Whether rounds must pause for `catch_up`."""
         return self.needs_restart or self.planner.choice != self._choice
 
-    def launch(self, workers: int) -> None:
-        self.planner = Planner(self._wanted, workers, self.latest.strategy_state)
+    def launch(self, workers: int, adaptive: bool) -> None:
+        self.planner = Planner(self._wanted, workers, self.latest.strategy_state, adaptive)
         self._restart()
 
     def catch_up(self, group: WorkerGroup, progress: Progress) -> None:
         """Bring the workers, which are between rounds, to the user's changes and to the planner's choice."""
-        if self.needs_restart:
+        if self.needs_restart or (self.planner.choice.exchanges_gradients and self._mirror is None):
             self.snapshot(group, progress)
             self._restart()
             group.send(group.active.values(), self.load_for(group, []))
@@ -83,7 +84,7 @@ class GlobalModel:
     def discard_round(self, progress: Progress) -> None:
         """Training is diverging. Go on from the weights before the round, and the snapshot's optimizer state."""
         self.snapshot(None, progress)
-        self.needs_restart = True
+        self.needs_restart = self.is_discarding = True
 
     def load_for(self, group: WorkerGroup, members: Sequence[Member]) -> Load:
         """For workers that start now: the shared weights, with a running worker's buffers and optimizer state."""
@@ -143,14 +144,9 @@ class GlobalModel:
             spec.load_state(copy.deepcopy(state))
         self.planner.examine(spec)
         self._trained, self._mirror = spec.trained(), None
-        if (
-            self.planner.choice.exchanges_gradients
-        ):  # The coordinator needs an optimizer of its own to keep the weights.
-            self._mirror, strategy = (
-                Replica(spec.clone(shares_frozen=True)),
-                self.planner.choice.applied_to(self._wanted),
-            )
-            frozen = spec.frozen()
+        if self.planner.choice.exchanges_gradients:
+            self._mirror = Replica(spec.clone(shares_frozen=True))  # To keep the weights, it needs an optimizer too.
+            frozen, strategy = spec.frozen(), self.planner.choice.applied_to(self._wanted)
             tensors = {name: tensor for name, tensor in self.latest.tensors.items() if name not in frozen}
             self._mirror.load(tensors, copy.deepcopy(state), list(self._trained), strategy)
             self.shared = self._mirror.local
@@ -161,7 +157,7 @@ class GlobalModel:
         self._steps_trained: dict[int, int] = {}
         self._last_examples: dict[int, int] = {}
         self._holders = set()
-        self.needs_restart = False
+        self.needs_restart = self.is_discarding = False
 
     def _use_choice(self) -> None:
         self._choice, self.strategy = self.planner.choice, self.planner.choice.applied_to(self._wanted)
@@ -223,7 +219,7 @@ class GlobalModel:
         average = Average(RoundConfig(0, len(members), group.fanout.slices))
         group.send(members, average)
         merge = functools.partial(snapshots.merge, self.merger, average.config)
-        _, slices = group.collect(Average, Packed | None, merge, in_turn=True)
+        *_, slices = group.collect(Average, Packed | None, merge, in_turn=True)
         group.publish(average)
         self._holders = {member.peer for member in members}
         return snapshots.joined(self.shared, list(slices))

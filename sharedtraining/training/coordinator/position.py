@@ -2,11 +2,13 @@
 
 import copy
 import logging
-from collections.abc import Collection, Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from sharedtraining.coordination.group import WorkerGroup
-from sharedtraining.data.order import steps_for
+from sharedtraining.data.order import PARTS, steps_for
 from sharedtraining.errors import DataError
+from sharedtraining.training.coordinator.backlog import Backlog
 from sharedtraining.training.messages import Epoch, Ready, WorkerStats
 from sharedtraining.training.spec import TrainingSpec
 from sharedtraining.training.state import Assignment, Progress
@@ -25,6 +27,7 @@ class DataPosition:
         self.progress = copy.deepcopy(progress)
         self._scheduler_by_step = spec.scheduler_interval == "step"
         self._batch_size, self._accumulation = batch_size, spec.accumulation_steps
+        self.step_size, self.backlog = batch_size * spec.accumulation_steps, Backlog(Assignment([]))
 
     @property
     def assignment(self) -> Assignment:
@@ -32,13 +35,19 @@ class DataPosition:
 
     @property
     def epoch_is_complete(self) -> bool:
-        return min(self.assignment.steps_done) >= self.assignment.steps
+        return self.backlog.is_empty
+
+    @property
+    def epoch_number(self) -> int:
+        """Counted over this network's earlier fits too."""
+        return self.progress.earlier_epochs + self.progress.epoch
 
     def epoch(self, before_present: bool = True) -> Epoch:
         """The order of the examples that were unused before the present assignment, or that are unused now."""
         progress = self.progress
         assignments = progress.assignments[:-1] if before_present else progress.assignments
-        return Epoch(progress.seed, progress.earlier_epochs + progress.epoch, [own.cursors[:] for own in assignments])
+        ranges = [(len(own.cursors), *used) for own in assignments for used in own.ranges]
+        return Epoch(progress.seed, self.epoch_number, [own.cursors[:] for own in assignments], ranges)
 
     def describe_data(self, largest_share: int, numbering: str) -> None:
         """Fix the scheduler's pace, unless a checkpoint has, and forget cursors that refer to other ids."""
@@ -59,11 +68,13 @@ class DataPosition:
         if progress.ids not in ("", ids):
             self._repeat_epoch()
         progress.data, progress.ids = _fingerprint(own.data for own in ready), ids
-        shape = len(ready), self._batch_size * self._accumulation
+        shape = len(ready), self.step_size
         if not progress.examples:
             self.assign([own.examples for own in ready])
-        elif (len(self.assignment.steps_done), self.assignment.step_size) != shape:
+        elif (len(self.assignment.steps_done), self.assignment.step_size) != shape or not self.assignment.is_even:
             self.assign([own.left for own in ready])
+        else:
+            self.backlog = Backlog(self.assignment)
         return examples
 
     def assign(self, left: Sequence[int]) -> None:
@@ -72,28 +83,32 @@ class DataPosition:
         first = last = progress.scheduler_steps
         if self._scheduler_by_step and steps:
             last += progress.steps_per_epoch - first % progress.steps_per_epoch
-        size, zeros = self._batch_size * self._accumulation, [0] * len(left)
-        used = [earlier for earlier in progress.assignments if any(earlier.cursors)]
-        progress.assignments = [*used, Assignment(zeros, zeros[:], steps, size, (first, last))]
+        elif progress.examples:  # Only parts without any examples were left.
+            progress.scheduler_steps = self.assignment.scheduler_range[1]
+        zeros, used = [0] * len(left), [own for own in progress.assignments if any(own.cursors) or own.ranges]
+        progress.assignments = [*used, Assignment(zeros, zeros[:], steps, self.step_size, (first, last))]
+        self.backlog = Backlog(self.assignment)
 
-    def next_steps(self, present: Collection[int], most: int) -> list[int]:
-        """For each of the next steps that these workers can take, up to `most`: how often the scheduler has stepped."""
-        done = self.assignment.steps_done
-        left = [self.assignment.steps - done[worker] for worker in present]
-        steps = range(min(most, max(left, default=0)))
-        return [self._scheduler_steps(sum(done) + sum(min(step, own) for own in left)) for step in steps]
+    def next_steps(self, rates: Mapping[int, float], most: int) -> list[int]:
+        """For each of the next steps, up to `most`: how often the scheduler has stepped.
 
-    def record(self, stats: Sequence[WorkerStats]) -> None:
-        """Count a round."""
-        progress, assignment = self.progress, self.assignment
+        `rates` has the workers that take them, each with its parts in a step.
+        """
+        pairs = [(self.backlog.left(worker), rate) for worker, rate in rates.items()]
+        steps = range(min(most, max((math.ceil(left / rate) for left, rate in pairs), default=0)))
+        ahead = (int(sum(min(step * rate, left) for left, rate in pairs)) for step in steps)
+        return [self._scheduler_steps(self.backlog.total_done + parts) for parts in ahead]
+
+    def record(self, stats: Sequence[WorkerStats], steps: int) -> None:
+        """Count a round of this many steps."""
+        progress = self.progress
         for own in stats:
-            assignment.steps_done[own.worker] = min(assignment.steps, assignment.steps_done[own.worker] + own.steps)
-            assignment.cursors[own.worker] = max(assignment.cursors[own.worker], own.cursor)
+            self.backlog.record(own)
             progress.examples += own.examples
             progress.loss_sum += own.loss_sum
             progress.loss_count += own.loss_count
-        progress.steps += max((own.steps for own in stats), default=0)
-        progress.scheduler_steps = self._scheduler_steps(sum(assignment.steps_done))
+        progress.steps += steps
+        progress.scheduler_steps = self._scheduler_steps(self.backlog.total_done)
 
     def read_ahead(self, steps: int) -> None:
         """Called while the workers take this many steps. Workers that hold their own data need nothing."""
@@ -117,9 +132,9 @@ class DataPosition:
     def _steps_for(self, examples: int) -> int:
         return steps_for(examples, self._batch_size, self._accumulation)
 
-    def _scheduler_steps(self, steps_of_all_workers: int) -> int:
+    def _scheduler_steps(self, parts_of_all_workers: int) -> int:
         (first, last), assignment = self.assignment.scheduler_range, self.assignment
-        return first + (last - first) * steps_of_all_workers // (assignment.steps * len(assignment.steps_done))
+        return first + (last - first) * parts_of_all_workers // (PARTS * assignment.steps * len(assignment.steps_done))
 
 
 def _fingerprint(terms: Iterable[int]) -> str:

@@ -1,6 +1,7 @@
 """Leads the workers of one launch through rounds, epochs, validation and checkpoints."""
 
 import functools
+import operator
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +15,7 @@ from sharedtraining.training.config import FitConfig
 from sharedtraining.training.coordinator.global_model import GlobalModel
 from sharedtraining.training.coordinator.listeners import Listeners
 from sharedtraining.training.coordinator.position import DataPosition
+from sharedtraining.training.coordinator.stragglers import Stragglers
 from sharedtraining.training.messages import Ready, Round, RoundOrder, Train, Update, Validate, Validated, WorkerStats
 from sharedtraining.training.serialization import Packed
 from sharedtraining.training.strategies.base import RoundConfig
@@ -25,7 +27,7 @@ _BACKUP_STEPS = 8
 
 
 class RoundLoop:
-    """Rounds are synchronous. One goes on without a worker that is lost; an epoch waits for that worker's examples."""
+    """A round goes on without a worker that is lost, or in an adaptive fit late. An epoch waits for its examples."""
 
     def __init__(
         self, group: WorkerGroup, model: GlobalModel, position: DataPosition, config: FitConfig, listeners: Listeners
@@ -35,6 +37,7 @@ class RoundLoop:
         self._progress = position.progress
         self._ready: dict[int, Ready] = {}
         self._last_backup = -_BACKUP_STEPS
+        self._stragglers = Stragglers(group, position, self._stats, config.adaptive)
 
     def train(self) -> None:
         """Train to the end of the fit, or raise LaunchEnded."""
@@ -56,83 +59,132 @@ class RoundLoop:
             model.catch_up(group, progress)
             self._admit_newcomers()
             group.begin_rounds()
-            if order := self._next_order():
+            self._stragglers.level(model.planner.steps)
+            if not self._must_regroup() and (order := self._next_order()):
                 self._run_rounds(order)
             elif not (self._is_done() or group.fanout.needs_arranging):
-                group.wait_until(group.newcomers)
+                group.wait_until(self._can_go_on)
+        self._stragglers.lending.note_loans()
+
+    def _can_go_on(self) -> bool:
+        group, backlog = self._group, self._position.backlog
+        has_work = any(map(backlog.left, group.active)) or backlog.has_lost_borrowers(group.active)
+        return bool(group.newcomers() or (has_work and not group.has_ended))
 
     def _run_rounds(self, first: RoundOrder) -> None:
         """Rounds follow one another until something else must be done, such as validation or a worker's admission."""
         group, model, position, progress = self._group, self._model, self._position, self._progress
-        epoch, assignment = position.epoch(), position.assignment
+        epoch, backlog, planned = position.epoch(), position.backlog, position.assignment.steps
         for worker, member in group.active.items():
-            train = Train(epoch, assignment.steps_done[worker], assignment.steps, first, progress.validation_loss)
+            train = Train(epoch, backlog.done[worker], backlog.end(worker), planned, first, progress.validation_loss)
             group.send([member], train)
         order: RoundOrder | None = first
         while order is not None:
             # Collect the updates and the merged slices.
             merge = functools.partial(self._merge, order.config)
-            updates, slices = group.collect(Update, Payload, merge, in_turn=model.strategy.is_dense)
-            stats = [update.stats for update in updates]
-            buffers, backup = next(((own.buffers, own.backup) for own in updates if own.buffers), (None, None))
-            note = model.side.finish_round([update.note for update in updates])
-            position.record(stats)
-            model.note(stats, buffers, backup)
-            self._plan(stats)
+            on_time, late, slices = group.collect(Update, Payload, merge, model.strategy.is_dense, order.grace)
+            punctual, tardy = [update.stats for update in on_time], [update.stats for update in late]
+            stats, (buffers, source) = tardy + punctual, _buffers_of(late, on_time)
+            steps = max([own.steps for own in punctual] + [bool(late)])
+            note = model.side.finish_round([update.note for update in on_time])
+            position.record(stats, steps)
+            model.note(stats, buffers, *(update.backup for update in on_time))
+            self._plan(punctual, any(own.is_over_limit for own in stats))
+            self._stragglers.observe(punctual, tardy, model.planner.steps)
 
             # Publish the answer, with the order for the next round unless something else is due.
-            is_paused = model.is_out_of_date or self._listeners.have_new_settings or self._is_checkpoint_due()
-            following = None if is_paused else self._next_order()
-            group.publish(Round(note, buffers, following))
+            following = self._following_order()
+            trailing = self._stragglers.pacer.trailing if following and following.grace else ()
+            group.publish(Round(note, buffers, source, following), trailing=trailing)
 
             # Record the round, while the workers already compute.
-            if any(own.is_over_limit for own in stats):
+            if model.is_discarding or any(own.is_over_limit for own in stats):
                 model.discard_round(progress)
             else:
                 model.commit(order, list(slices), note, progress)
-            self._record(stats, order.config)
+            self._record(stats, steps, order.config)
             position.read_ahead(len(following.steps) if following else 0)
+            self._stragglers.level(model.planner.steps)
             order = following
+
+    def _following_order(self) -> RoundOrder | None:
+        """Rounds can pause only once all late work is merged. So the one before a pause waits for every worker."""
+        group, backlog = self._group, self._position.backlog
+        is_paused = self._must_regroup() or self._model.is_out_of_date or self._listeners.have_new_settings
+        is_paused = is_paused or self._is_checkpoint_due()
+        if not group.fanout.has_stragglers:
+            return None if is_paused else self._next_order()
+        waits = is_paused or self._is_last_round() or not any(map(backlog.left, group.present_in_round()))
+        group.fanout.wait_for_stragglers(group.poll, for_all=waits)
+        return self._order(self._next_steps() or [self._progress.scheduler_steps], waits)
 
     def _merge(self, config: RoundConfig, index: int, shares: Iterable[Payload]) -> Payload:
         return self._model.merger.merge(config, index, filter(None, shares))
 
-    def _plan(self, stats: Sequence[WorkerStats]) -> None:
-        """Show the planner the round."""
+    def _plan(self, stats: Sequence[WorkerStats], is_over_limit: bool) -> None:
+        """Show the planner the round, unless it has already given up this round's strategy."""
         planner, trained = self._model.planner, [own for own in stats if own.examples]
-        if not trained:
+        if (self._model.is_out_of_date and not self._model.needs_restart) or self._model.is_discarding:
             return
-        self._stats.note_plan(self._run.step, self._model.strategy.name, planner.steps, planner.reason)
+        if trained:
+            self._stats.note_plan(self._run.step, self._model.strategy.name, planner.steps, planner.reason)
         for shape in filter(None, (own.shape for own in trained)):
             planner.see(shape)
-        report = RoundReport(
-            statistics.median(own.step_seconds for own in trained),
-            min(own.round_seconds for own in trained),
-            [own.loss for own in trained if own.loss_count],
-            any(own.is_over_limit for own in trained),
-        )
-        planner.observe(report, self._progress.steps_per_epoch or self._progress.steps)
+        if trained or is_over_limit:
+            report = RoundReport(
+                statistics.median([own.busy_seconds / own.steps for own in trained] or [0]),
+                min((own.round_seconds for own in trained), default=0),
+                [own.loss for own in trained if own.loss_count],
+                is_over_limit,
+            )
+            before = planner.choice.exchanges_gradients, planner.steps
+            planner.observe(report, self._progress.steps_per_epoch or self._progress.steps)
+            if self._config.adaptive and before != (planner.choice.exchanges_gradients, planner.steps):
+                plan = "gradients" if planner.choice.exchanges_gradients else f"updates every {planner.steps} steps"
+                self._stats.note("replanned", None, f"to {plan}, as {planner.reason}")
 
     def _is_checkpoint_due(self) -> bool:
         checkpoints = self._config.checkpoints
         return bool(checkpoints and checkpoints.is_due(self._progress.epoch, self._progress.steps))
 
+    def _must_regroup(self) -> bool:
+        """Whether the workers have changed, or are to stop."""
+        group = self._group
+        has_changed = group.newcomers() or self._position.backlog.has_lost_borrowers(group.active)
+        return bool(self._run.stopping or group.has_ended or has_changed or group.fanout.needs_arranging)
+
+    def _is_last_round(self) -> bool:
+        """Whether `max_steps` may allow none after the coming one."""
+        steps = self._model.planner.steps
+        return self._config.steps_allowed(self._progress, steps + 1) <= steps
+
+    def _next_steps(self) -> list[int]:
+        most = self._config.steps_allowed(self._progress, self._model.planner.steps)
+        return self._position.next_steps(self._stragglers.rates(1), most)
+
     def _next_order(self) -> RoundOrder | None:
-        """None if there are no steps to take, or the workers have changed."""
-        group, progress, planner = self._group, self._progress, self._model.planner
-        if self._run.stopping or group.has_ended or group.newcomers() or group.fanout.needs_arranging:
-            return None
-        if not (steps := self._position.next_steps(group.active, self._config.steps_allowed(progress, planner.steps))):
-            return None
+        """None if there are no steps to take."""
+        return self._order(steps, self._is_last_round()) if (steps := self._next_steps()) else None
+
+    def _order(self, steps: list[int], waits_for_all: bool) -> RoundOrder:
+        group, progress, planner, pacer = self._group, self._progress, self._model.planner, self._stragglers.pacer
         done, source = self._position.assignment.steps_done, None
-        seed = hash((progress.earlier_epochs + progress.epoch, max(done))) & 0xFFFFFFFF
-        config = RoundConfig(seed, len(group.active), group.fanout.slices, progress.steps, planner.steps)
+        seed = hash((self._position.epoch_number, progress.steps if self._config.adaptive else max(done))) & 0xFFFFFFFF
+        length = planner.steps if self._model.strategy.steps_locally else 1  # The planner may be a round ahead.
+        config = RoundConfig(seed, len(group.active), group.fanout.slices, progress.steps, length)
         if backup := progress.steps >= self._last_backup + _BACKUP_STEPS:
             self._last_backup = progress.steps
         # The buffers of a worker without examples would never change, so the source is the one with most to do.
         if backup or len(group.active) > 1:
-            source = min(group.active, key=lambda worker: (done[worker], -self._ready[worker].examples), default=None)
-        return RoundOrder(self._model.side.plan_round(config), steps, planner.loss_limit, source, backup)
+            source = min(
+                group.present_in_round(),
+                key=lambda worker: (worker in pacer.loads, done[worker], -self._ready[worker].examples),
+                default=None,
+            )
+        pace = pacer.loads, pacer.seconds(length), None if waits_for_all else pacer.grace(length)
+        return RoundOrder(
+            self._model.side.plan_round(config), steps[:length], planner.loss_limit, source, backup, *pace
+        )
 
     def _wait_for_data(self) -> None:
         """Wait until every worker has loaded its data, and check that against a checkpoint's."""
@@ -163,31 +215,34 @@ class RoundLoop:
 
     def _admit_newcomers(self, are_returning: bool = True) -> None:
         """Bring the members that are ready up to date. The active ones are between rounds."""
+        self._position.backlog.reclaim(self._group.active)
         if members := self._group.newcomers():
             if any(member.ready != self._ready[member.worker] for member in members):
                 raise LaunchEnded("another attempt at a task found other examples")
             self._group.send(members, self._model.load_for(self._group, members))
             self._group.activate(members)
             for member in members if are_returning else ():
+                self._stragglers.pacer.forget(member.worker)
                 self._stats.note("returned", member.worker, f"on {member.host}")
 
     def _is_done(self) -> bool:
         return self._config.is_done(self._progress) or self._run.stopping
 
-    def _record(self, round_: Sequence[WorkerStats], config: RoundConfig) -> None:
-        if not (steps := max((own.steps for own in round_), default=0)):
+    def _record(self, round_: Sequence[WorkerStats], steps: int, config: RoundConfig) -> None:
+        if not steps:
             return
         stats, run, trained = self._stats, self._run, [own for own in round_ if own.examples]
         span = Span(stats.clock(), rounds=1, steps=steps, bytes=stats.add_traffic(*self._group.fanout.take_traffic()))
         span.scale = 1.0 if config.scales is None else float(config.scales.mean())
-        span.worker_seconds = {own.worker: np.multiply(own.micros, 1e-6) for own in round_}
+        for own in round_:
+            span.worker_seconds[own.worker] = span.worker_seconds.get(own.worker, 0) + np.multiply(own.micros, 1e-6)
         for own in trained:
             stats.examples_per_worker[own.worker] += own.examples
             span.add_message(own.examples, own.loss, own.threshold, own.density)
         stats.history.add(span)
         stats.rounds += 1
         # Ring all-reduce sends and receives 2 (N - 1) / N float32 gradients on each of N workers.
-        stats.dense_bytes += 16 * (len(round_) - 1) * self._model.shared.parameters * steps
+        stats.dense_bytes += 16 * (len(span.worker_seconds) - 1) * self._model.shared.parameters * steps
         run.step += steps
         run.examples_done += span.examples
         if labels := sum(own.loss_count for own in trained):
@@ -196,6 +251,7 @@ class RoundLoop:
 
     def _end_epoch(self) -> None:
         progress, stats = self._progress, self._stats
+        self._stragglers.lending.note_loans()
         if self._config.validates:
             self._validate()
         self._position.close_epoch()
@@ -222,3 +278,11 @@ class RoundLoop:
         )
         if decisions := sum(answer.decisions for answer in ordered):
             self._stats.validation_accuracies.append(sum(answer.correct for answer in ordered) / decisions)
+
+
+def _buffers_of(late: Sequence[Update], on_time: Sequence[Update]) -> tuple[Packed | None, int | None]:
+    """The changed buffers that came with a round, and the worker that holds them all already. The newest count."""
+    if not any(update.buffers for update in late):
+        return next(((update.buffers, update.stats.worker) for update in on_time if update.buffers), (None, None))
+    values = (update.buffers.value() for update in (*late, *on_time) if update.buffers)
+    return Packed.of(functools.reduce(operator.or_, values)), None

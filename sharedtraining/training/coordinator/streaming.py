@@ -1,12 +1,14 @@
 """The place in data that the coordinator reads itself, batch by batch, and sends to the workers a few steps ahead."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sharedtraining.coordination.group import WorkerGroup
 from sharedtraining.data.dataset import DataSet, MultiDataSet
+from sharedtraining.data.order import PARTS
+from sharedtraining.data.portable import to_columns
 from sharedtraining.data.rows import Form, Rows, as_dataset, count, flatten, to_rows
 from sharedtraining.errors import DataError
 from sharedtraining.training.coordinator.position import DataPosition
@@ -56,9 +58,9 @@ class StreamPosition(DataPosition):
         if not self.assignment.steps:
             raise DataError(f"there are no batches for epoch {self.progress.epoch + 1}")
 
-    def next_steps(self, present: Collection[int], most: int) -> list[int]:
+    def next_steps(self, rates: Mapping[int, float], most: int) -> list[int]:
         self._send_until(max(self.assignment.steps_done) + most)
-        return super().next_steps(present, most)
+        return super().next_steps(rates, most)
 
     def read_ahead(self, steps: int) -> None:
         self._send_until(max(self.assignment.steps_done) + 2 * steps + self._stream.prefetch)
@@ -75,11 +77,9 @@ class StreamPosition(DataPosition):
                 self._unread = None
         end = assignment.steps if was_open and self._unread is None else None
         for worker, member in self._group.active.items() if read or end else ():
-            own = {
-                step: [[(*key, column) for key, column in rows.items()] for rows in batches[worker::workers]]
-                for step, batches in read.items()
-            }
-            self._group.send([member], Batches(self.epoch().number, own, end))
+            own = {step: list(map(to_columns, batches[worker::workers])) for step, batches in read.items()}
+            self._group.send([member], Batches(self.epoch_number, own, end))
 
-    def _scheduler_steps(self, steps_of_all_workers: int) -> int:
-        return self.assignment.scheduler_range[0] + self._scheduler_by_step * (steps_of_all_workers // self._group.size)
+    def _scheduler_steps(self, parts_of_all_workers: int) -> int:
+        steps = parts_of_all_workers // (PARTS * self._group.size)
+        return self.assignment.scheduler_range[0] + self._scheduler_by_step * steps

@@ -2,7 +2,8 @@
 
 Gradient exchange learns as much from a step as dense training does, but needs a round in every step. Threshold
 updates are small and need a round only every few steps, but N workers learn only about N^(-1/4) as much from a step.
-So a fit starts on gradients, and goes over to updates if they make a step cheap enough to outweigh that.
+So a fit starts on gradients, and goes over to updates if they make a step cheap enough to outweigh that. An
+adaptive fit judges again as soon as its rounds become much slower, and tries gradients again if they become quicker.
 """
 
 import logging
@@ -28,6 +29,7 @@ _MARGIN_POWER = 3 / 8
 # about N times this share of the computing time on rounds, and never more than half.
 _ROUND_SHARE, _LARGEST_ROUND_SHARE = 1 / 24, 1 / 2
 _MOST_STEPS, _LEAST_ROUNDS_AN_EPOCH = 32, 8
+_CHANGE = 2
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,15 @@ class Planner:
         choice: The strategy that should be in force, with `steps` in a round, and the `reason` for both.
     """
 
-    def __init__(self, wanted: Strategy, workers: int, state: Mapping[str, Any]):
-        self._wanted, self._workers = wanted, workers
+    def __init__(self, wanted: Strategy, workers: int, state: Mapping[str, Any], adaptive: bool):
+        self._wanted, self._workers, self._adaptive = wanted, workers, adaptive
         self.guard = DivergenceGuard(**state.get("divergence_guard", {}))
         self.choice, self.steps, self.reason = Choice(), 1, ""
         self._sharing: ThresholdSharing | None = None  # Set while there is a choice to make.
         self._shape: StepShape | None = None
         self._reports: list[RoundReport] = []
         self._rounds = 0
+        self._usual: float | None = None  # A round's seconds when the present choice was last judged.
 
     @property
     def loss_limit(self) -> float | None:
@@ -105,6 +108,11 @@ class Planner:
             return
         self._reports.append(report)
         self._rounds += 1
+        if change := self._lasting_change():
+            self._reports, self._rounds = self._reports[-TRUSTED_STEPS:], 0
+            if change < 1 and not self.choice.exchanges_gradients and not _asks_for_updates(self._sharing):
+                self._choose(True, 1, f"rounds have become {1 / change:.2g} times quicker")
+                return
         # The longer a choice has held, the more rounds it takes to overturn it, so a passing disturbance does not.
         is_due = len(self._reports) >= min(max(TRUSTED_STEPS, self._rounds // 2), _MOST_STEPS * TRUSTED_STEPS)
         if is_due and not (self.guard.spell_left and self.choice.exchanges_gradients):
@@ -116,25 +124,32 @@ class Planner:
     def state(self) -> dict[str, Any]:
         return {"divergence_guard": self.guard.state()}
 
+    def _lasting_change(self) -> float | None:
+        """By what factor the link has changed, if all of the latest rounds show that it has."""
+        if self._usual and len(self._reports) >= TRUSTED_STEPS:
+            factors = [own.round_seconds / self._usual for own in self._reports[-TRUSTED_STEPS:]]
+            if min(factors) > _CHANGE or 0 < max(factors) < 1 / _CHANGE:
+                return statistics.median(factors)
+        return None
+
     def _decide(self, sharing: ThresholdSharing, shape: StepShape, most_steps: int) -> None:
         workers, on_gradients = self._workers, self.choice.exchanges_gradients
         step, present = shape.step_seconds(workers if on_gradients else 1), shape.round_seconds(workers, on_gradients)
         saving = shape.round_seconds(workers, False) / present
-        if sharing.adaptive:
+        if self._adaptive:
             step = statistics.median(own.step_seconds for own in self._reports)
-            present = statistics.median(own.round_seconds for own in self._reports)
+            present = self._usual = statistics.median(own.round_seconds for own in self._reports)
         ratio = present / max(step, 1e-6)
-        reason = f"a round {'takes' if sharing.adaptive else 'should take'} as long as {ratio:.2g} steps"
+        reason = f"a round {'takes' if self._adaptive else 'should take'} as long as {ratio:.2g} steps"
         if isinstance(sharing.steps_per_round, int):
             if on_gradients:
                 self._choose(False, sharing.steps_per_round, "as asked")
             return
         steps = max(1, min(most_steps, round(ratio * saving / min(workers * _ROUND_SHARE, _LARGEST_ROUND_SHARE))))
-        is_asked_for = (sharing.algorithm, sharing.clipping) != (ThresholdSharing().algorithm, None)
         if not on_gradients:
             if not 2 / 3 <= steps / self.steps <= 3 / 2:
                 self._choose(False, steps, reason)
-        elif is_asked_for or 1 + ratio > workers**_MARGIN_POWER * (1 + ratio * saving / steps):
+        elif _asks_for_updates(sharing) or 1 + ratio > workers**_MARGIN_POWER * (1 + ratio * saving / steps):
             self._choose(False, steps, reason.replace("a round", "a round of gradients"))
         else:
             self.reason = reason
@@ -142,3 +157,12 @@ class Planner:
     def _choose(self, exchanges_gradients: bool, steps: int, reason: str) -> None:
         self.choice = replace(self.choice, exchanges_gradients=exchanges_gradients)
         self.steps, self.reason, self._reports, self._rounds = steps, reason, [], 0
+        self._usual = None
+
+
+def _asks_for_updates(sharing: ThresholdSharing) -> bool:
+    return (sharing.algorithm, sharing.clipping, sharing.steps_per_round) != (
+        ThresholdSharing().algorithm,
+        None,
+        "auto",
+    )

@@ -49,14 +49,12 @@ class ThresholdSharing:
     """What `SharedTrainingMaster` asks for. The `planner` decides when this takes over from gradient exchange.
 
     Attributes:
-        adaptive: Whether the planner follows the clock.
         behaviours: What the optimizer does to each parameter, and `tables` those that have sparse gradients.
     """
 
     algorithm: ThresholdAlgorithm = field(default_factory=TargetSparsityThreshold)
     clipping: ResidualClipping | None = None
     steps_per_round: int | Literal["auto"] = "auto"
-    adaptive: bool = False
     behaviours: Mapping[str, Behaviour] = field(default_factory=dict, repr=False)
     tables: tuple[str, ...] = field(default=(), repr=False)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sharedtraining.coordination.task import Connection
 from sharedtraining.data.dataset import DataSet
+from sharedtraining.data.order import PARTS
 from sharedtraining.data.rows import count
 from sharedtraining.metrics.history import WORKER_PHASES
 from sharedtraining.training.messages import Round, RoundOrder, Train, Update, WorkerStats
@@ -13,7 +14,7 @@ from sharedtraining.training.serialization import Packed
 from sharedtraining.training.strategies.base import Work
 from sharedtraining.training.strategies.choice import Payload
 from sharedtraining.training.strategies.divergence_guard import STEPS_OVER_LIMIT
-from sharedtraining.training.worker.batches import PartitionBatches, StreamedBatches, seed_generators
+from sharedtraining.training.worker.batches import PartitionBatches, StepRows, StreamedBatches, seed_generators
 from sharedtraining.training.worker.replica import Replica
 
 _DATA, _COMPUTE, _ENCODE, _WAIT, _APPLY = range(len(WORKER_PHASES))
@@ -21,16 +22,16 @@ _DATA, _COMPUTE, _ENCODE, _WAIT, _APPLY = range(len(WORKER_PHASES))
 
 @dataclass(frozen=True)
 class _Step:
-    """A step's batches, ready for the model. Its `key` is the place in the data, and seeds its random numbers."""
+    """A step's batches, ready for the model. Its `key` seeds its random numbers."""
 
     key: tuple[int, ...]
     batches: list[DataSet]
     examples: int
-    cursor: int
+    rows: StepRows
 
 
 class StepLoop:
-    """It does not know its place in the data: each Train says where to go on.
+    """Serves one connection.
 
     Attributes:
         stats: Go with the next Update.
@@ -45,12 +46,16 @@ class StepLoop:
 
     def run(self, train: Train) -> None:
         """Take part in rounds until the coordinator orders no further one."""
-        self._train, self._step, self._clock = train, train.first_step, time.perf_counter_ns()
+        self._train, self._clock, route = train, time.perf_counter_ns(), self._connection.route
+        self._source.start(train)
         order: RoundOrder | None = train.order
         while order is not None:
-            self._take_steps(order)
-            self._send_update(order)
-            self._load(wait=False)  # While the round travels.
+            if is_replay := route.is_behind:  # These rounds have gone on without this worker.
+                self._replica.advance_scheduler(order.steps[0], train.validation_loss)
+            else:
+                self._take_steps(order)
+                self._send_update(order)
+                self._load(order, wait=False)  # While the round travels.
             answer, slices = self._connection.answer(Round, Payload)
             self._lap(_WAIT)
             gradients = self._replica.strategy_side.apply(order.config, slices, answer.note)
@@ -59,43 +64,56 @@ class StepLoop:
             if gradients is not None:
                 self._replica.step_on(gradients, order.config)
                 del gradients
-                self._lap(_COMPUTE)
-            if answer.buffers is not None and order.buffer_source != self._connection.index:
+                self._lap(_APPLY if is_replay else _COMPUTE)
+            if answer.buffers is not None and answer.buffer_source != self._connection.index:
                 self._replica.buffers.follow(answer.buffers.value())
             self._lap(_APPLY)
             order = answer.order
 
+    def _pace(self, order: RoundOrder) -> tuple[int, int]:
+        """This worker's steps in the round, and the parts in each. Only a lone step is cut short."""
+        steps = order.loads.get(self._connection.index, 1) * order.config.steps
+        return (round(steps), PARTS) if steps >= 1 else (1, max(1, round(steps * PARTS)))
+
     def _take_steps(self, order: RoundOrder) -> None:
-        for times in order.steps:
-            step, stats = self._load(wait=True), self.stats
+        stats, own_steps, started = self.stats, min(self._pace(order)[0], len(order.steps)), time.perf_counter()
+        for number in range(own_steps):
+            step = self._load(order, wait=True)
+            times = order.steps[number * len(order.steps) // own_steps]
             self._replica.advance_scheduler(times, self._train.validation_loss)
-            if step is not None and step.batches:
-                seed_generators(self._replica.device, *step.key)
-                loss = self._replica.train_on(step.batches, order.config)
-                stats.examples += step.examples
-                stats.loss_sum += loss.mean * loss.count
-                stats.loss_count += loss.count
-                stats.cursor, stats.shape = step.cursor, loss.shape or stats.shape
-                is_over = order.loss_limit is not None and loss.count and loss.mean > order.loss_limit
-                self._steps_over_limit = self._steps_over_limit + 1 if is_over else 0
-            stats.steps += 1
-            self._step, self._loaded = self._step + 1, None
+            if step is None:
+                continue
+            if step.batches:
+                self._train_on(step, order)
+            stats.steps, stats.parts = stats.steps + 1, stats.parts + step.rows.parts
+            stats.done, stats.cursor, self._loaded = step.rows.done, step.rows.cursor, None
+            stats.borrowed += step.rows.borrowed
             self._lap(_COMPUTE)
             if self._steps_over_limit >= STEPS_OVER_LIMIT:
                 stats.is_over_limit, self._steps_over_limit = True, 0
                 return
+            if order.seconds is not None and time.perf_counter() - started > order.seconds:
+                return
 
-    def _load(self, wait: bool) -> _Step | None:
+    def _train_on(self, step: _Step, order: RoundOrder) -> None:
+        seed_generators(self._replica.device, *step.key)
+        loss, stats = self._replica.train_on(step.batches, order.config), self.stats
+        stats.examples += step.examples
+        stats.loss_sum += loss.mean * loss.count
+        stats.loss_count += loss.count
+        stats.shape = loss.shape or stats.shape
+        is_over = order.loss_limit is not None and loss.count and loss.mean > order.loss_limit
+        self._steps_over_limit = self._steps_over_limit + 1 if is_over else 0
+
+    def _load(self, order: RoundOrder, wait: bool) -> _Step | None:
         """The coming step's batches, which are kept until it is taken."""
-        epoch, objective = self._train.epoch, self._replica.objective
-        key = (epoch.seed, epoch.number, len(epoch.cursors), self._connection.index, self._step)
-        if self._loaded is None or self._loaded.key != key:
-            self._loaded = None
-            if (rows := self._source.rows(self._train, self._step, wait)) is not None:
-                if objective.feed.transform is not None:
-                    seed_generators(self._replica.device, *key, 0)
-                batches = [objective.batch(batch) for batch in rows.batches]
-                self._loaded = _Step(key, batches, sum(map(count, rows.batches)), rows.cursor)
+        if self._loaded is None and (rows := self._source.take(self._pace(order)[1], wait)) is not None:
+            epoch, objective = self._train.epoch, self._replica.objective
+            key = (epoch.seed, epoch.number, len(epoch.cursors), *rows.key)
+            if objective.feed.transform is not None:
+                seed_generators(self._replica.device, *key, 0)
+            batches = [objective.batch(batch) for batch in rows.batches]
+            self._loaded = _Step(key, batches, sum(map(count, rows.batches)), rows)
         self._lap(_DATA)
         return self._loaded
 
@@ -121,7 +139,7 @@ class StepLoop:
             return merged
 
         head = Update(stats, note, buffers, backup)
-        self._connection.contribute(head, shares, Payload, merge, in_turn=replica.strategy.is_dense)
+        self._connection.contribute(head, shares, Payload, merge, replica.strategy.is_dense, grace=order.grace)
         self._lap(_WAIT)
 
     def _lap(self, phase: int) -> None:

@@ -20,7 +20,9 @@ from sharedtraining.model.objective import Objective
 from sharedtraining.training.messages import (
     Average,
     Batches,
+    Lend,
     Load,
+    Loan,
     Prepare,
     Ready,
     Report,
@@ -86,7 +88,6 @@ class Worker:
 
     def __init__(self, setup: WorkerSetup, chunks: Iterable[Chunk] | None, scratch: Scratch, device: str):
         self._setup, self._partition, self._chunks, self._device = setup, LocalPartition(scratch), chunks, device
-        self._own_batches = PartitionBatches(self._partition, setup.batch_size)
         self._load_seconds: float | None = None
 
     def close(self) -> None:
@@ -94,7 +95,8 @@ class Worker:
 
     def serve(self, connection: Connection) -> SharedTrainingResult | None:
         """Follow the coordinator over one connection. A worker that was never sent the weights has no result."""
-        self._connection, self._stream = connection, StreamedBatches(connection.route.wait)
+        self._connection, self._stream = connection, StreamedBatches(connection.route.wait, connection.index)
+        self._own_batches = PartitionBatches(self._partition, self._setup.batch_size, connection.index)
         self._loop: StepLoop | None = None
         self._mean: dict[str, Tensor] = {}
         connection.interrupt = self._interrupt
@@ -134,7 +136,11 @@ class Worker:
     def _interrupt(self, message: Message) -> bool:
         """Deal at once with the messages that cannot wait for the end of a round."""
         if isinstance(message, Batches):
-            self._stream.take(message)
+            self._stream.add(message)
+        elif isinstance(message, Lend):
+            self._connection.send(self._own_batches.lend(message))
+        elif isinstance(message, Loan):
+            self._own_batches.borrow(message)
         elif isinstance(message, ReportRequest) and message.is_urgent:
             self._report(message)
         else:

@@ -1,0 +1,1 @@
+"""Fits whose workers are slow, stall, die and join."""
