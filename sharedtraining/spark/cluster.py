@@ -78,6 +78,14 @@ def slots(spark: SparkSession, enough: float | None = None) -> int:
     return found or expected
 
 
+def busy_slots(spark: SparkSession) -> int:
+    """The tasks that are running now. Spark Connect does not tell, so there it is 0."""
+    if is_connect(spark):
+        return 0
+    context: Any = spark.sparkContext
+    return sum(map(int, context._jsc.sc().taskScheduler().runningTasksByExecutors().values().mkString(" ").split()))
+
+
 def slots_per_executor(spark: SparkSession) -> int:
     """As many tasks as both its cores and its GPUs allow."""
     slots = int(setting(spark, "spark.executor.cores", "1")) // Fraction(setting(spark, "spark.task.cpus", "1"))

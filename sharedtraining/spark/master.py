@@ -96,14 +96,15 @@ class TrainingMaster(abc.ABC):
         with contextlib.ExitStack() as stack:
             server = stack.enter_context(Server(cluster.coordinator_address(spark, self.transport), self.transport))
             with timing("count"):
-                step_size = coordinator.position.step_size
+                step_size, busy = coordinator.position.step_size, cluster.busy_slots(spark)
                 layout = stack.enter_context(self.lay_out(spark, source, validation, step_size, warms_up=True))
             coordinator.position.describe_data(layout.largest_share, layout.fingerprint)
             workers, resizer = layout.workers, None
             if coordinator.config.adaptive:
                 spares = functools.partial(sizing.spares, spark, isinstance(layout.source, FrameSource))
                 resizer = Resizer(workers, spares, coordinator.seconds_left)
-                workers = min(workers, cluster.slots(spark, enough=workers))
+                if (workers := sizing.free_slots(spark, workers, busy)) < layout.workers:
+                    coordinator.starting_short(workers, layout.workers)
             results = run_launches(coordinator, server, workers, start, resizer)
         with timing("process_results"):
             coordinator.commit(results)

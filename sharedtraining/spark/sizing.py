@@ -56,6 +56,11 @@ def fitted_to_data(workers: int, examples: int, step_size: int) -> int:
     return chosen
 
 
+def free_slots(spark: SparkSession, wanted: int, busy_before: int) -> int:
+    """How many workers to start with. Tasks beyond those that ran before the fit are its own, and end at once."""
+    return max(1, min(wanted, cluster.slots(spark, enough=wanted) - min(busy_before, cluster.busy_slots(spark))))
+
+
 def spares(spark: SparkSession, like_frame: bool, launch: Launch) -> contextlib.AbstractContextManager[Job]:
     """Spark keeps the Python processes of DataFrames and of RDDs apart, so they must be of the fit's own kind."""
 

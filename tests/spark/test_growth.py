@@ -45,8 +45,14 @@ def from_files(spark, directory):
     return rows.selectExpr(f"array({','.join(rows.columns[:-1])}) as features", "label")
 
 
-@pytest.mark.parametrize("data", [from_files, lambda spark, _: pairs(spark)], ids=["frame", "rdd"])
-def test_a_fit_starts_on_the_free_slot_and_takes_up_the_others_when_they_come(spark, tmp_path, data):
+@pytest.mark.parametrize(("data", "is_told"), [(from_files, True), (lambda spark, _: pairs(spark), False)])
+def test_a_fit_starts_on_the_free_slot_and_takes_up_the_others_when_they_come(
+    spark, tmp_path, data, is_told, monkeypatch
+):
+    """Under Spark Connect it is not told which slots are busy, and finds out by waiting."""
+    if not is_told:
+        monkeypatch.setattr(cluster, "busy_slots", lambda _: 0)
+
     class Free(Listener):
         def on_round(self, run):
             (tmp_path / ("grown" if len(run.stats.examples_per_worker) > 1 else "free")).touch()
@@ -62,7 +68,7 @@ def test_a_fit_starts_on_the_free_slot_and_takes_up_the_others_when_they_come(sp
         stats = trained.fit(data(spark, tmp_path), 8, listeners=[Free()])
     script.check(trained.model, stats, 8)
     sizes = [int(event.detail.split()[1]) for event in stats.events if event.kind == "resized"]
-    assert (sizes[0], sizes[-1], stats.restarts) == (1, 4, 0)
+    assert (sizes[: 2 - is_told], sizes[-1], stats.restarts) == ([1] if is_told else [4, 1], 4, 0)
     wait_until(lambda: not spark.sparkContext.statusTracker().getActiveJobsIds())
 
 

@@ -113,6 +113,10 @@ class Coordinator:
             raise RuntimeError("run.snapshot() cannot be called in on_round, while the workers compute; use on_epoch")
         return self.model.snapshot(self._group, self.position.progress)
 
+    def starting_short(self, workers: int, wanted: int) -> None:
+        log.warning("Training starts on %d workers, and takes up to %d as task slots come free", workers, wanted)
+        self.stats.note("resized", None, f"with {workers} workers, as no more task slots are free for {wanted}")
+
     def seconds_left(self) -> float:
         """At the pace of the latest rounds, or infinite before there are any."""
         run, spans = self._listeners.run, self.stats.history.spans[-_RECENT_SPANS:]
