@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,10 @@ def warming_up(spark: SparkSession, workers: int) -> Iterator[None]:
         if spark not in _warm_sessions:
             _warm_sessions.add(spark)
             stack.enter_context(ThreadPoolExecutor(1)).submit(_load_kernels)
-            if workers and cluster.setting(spark, "spark.python.worker.reuse", "true").lower() == "true":
-                own_kernels = not cluster.is_local(spark)  # Otherwise they find the driver's in the cache.
+            own_kernels = not cluster.is_local(spark)  # Otherwise they find the driver's in the cache.
+            has_idle_cores = own_kernels or workers < (os.cpu_count() or 1)  # Without any, the job would only cost.
+            reuses = cluster.setting(spark, "spark.python.worker.reuse", "true").lower() == "true"
+            if workers and has_idle_cores and reuses:
                 tasks = map_pickled(spark.range(workers, numPartitions=workers), lambda rows: _task(rows, own_kernels))
                 stack.enter_context(background_job(spark, tasks.collect))
         yield

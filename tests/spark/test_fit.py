@@ -134,7 +134,7 @@ def test_fewer_examples_than_workers(spark, kind):
 
 def test_workers_default_to_the_slots_and_more_are_cut_down(spark, caplog):
     data = frame(spark, X, Y)
-    assert len(network(spark, workers=None).fit(data).examples_per_worker) == 4
+    assert len(network(spark, workers=None, batch_size=8).fit(data).examples_per_worker) == 4
     assert not caplog.messages
     greedy = network(spark, workers=9)
     assert greedy.steps_per_epoch(data) == greedy.fit(data).rounds == 11

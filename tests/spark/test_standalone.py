@@ -38,7 +38,8 @@ class Ask(Listener):
             os.read(os.open(f"{sys.argv[1]}/answers", os.O_RDONLY), 1)
 
 transport = TransportConfig(network_mask="10.77.0.0/24", port=(40100, 40110), heartbeat_timeout=3)
-trained = network(spark, master=SharedTrainingMaster(None, 32, transport=transport, adaptive=False), step_fn=script)
+master = SharedTrainingMaster(None, 32, transport=transport, steps_per_round=1, adaptive=False)
+trained = network(spark, master=master, step_fn=script)
 stats = trained.fit(data, 5, listeners=[Ask()])
 script.check(trained.model, stats, 5)
 print("said:", json.dumps([kind for kind, _ in events(stats)]))

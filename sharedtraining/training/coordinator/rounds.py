@@ -14,6 +14,7 @@ from sharedtraining.metrics.loss import LossSum
 from sharedtraining.training.config import FitConfig
 from sharedtraining.training.coordinator.global_model import GlobalModel
 from sharedtraining.training.coordinator.listeners import Listeners
+from sharedtraining.training.coordinator.orders import Orders
 from sharedtraining.training.coordinator.position import DataPosition
 from sharedtraining.training.coordinator.stragglers import Stragglers
 from sharedtraining.training.messages import Ready, Round, RoundOrder, Train, Update, Validate, Validated, WorkerStats
@@ -21,9 +22,6 @@ from sharedtraining.training.serialization import Packed
 from sharedtraining.training.strategies.base import RoundConfig
 from sharedtraining.training.strategies.choice import Payload
 from sharedtraining.training.strategies.planner import RoundReport
-
-# How often one worker sends the coordinator the buffers that no other worker needs, such as BatchNorm's statistics.
-_BACKUP_STEPS = 8
 
 
 class RoundLoop:
@@ -36,8 +34,8 @@ class RoundLoop:
         self._listeners, self._run, self._stats = listeners, listeners.run, listeners.run.stats
         self._progress = position.progress
         self._ready: dict[int, Ready] = {}
-        self._last_backup = -_BACKUP_STEPS
         self._stragglers = Stragglers(group, position, self._stats, config.adaptive)
+        self._orders = Orders(group, model, position, config, listeners, self._stragglers)
 
     def train(self) -> None:
         """Train to the end of the fit, or raise LaunchEnded."""
@@ -54,13 +52,13 @@ class RoundLoop:
                     return
                 position.assign([ready.examples for ready in self._ready.values()])
             self._listeners.take_new_settings()
-            if self._config.checkpoints and self._is_checkpoint_due():
+            if self._config.checkpoints and self._orders.is_checkpoint_due():
                 self._config.checkpoints.save(model.snapshot(group, progress), self._run.outcome)
             model.catch_up(group, progress)
             self._admit_newcomers()
             group.begin_rounds()
             self._stragglers.level(model.planner.steps)
-            if not self._must_regroup() and (order := self._next_order()):
+            if order := self._orders.first(self._ready):
                 self._run_rounds(order)
             elif not (self._is_done() or group.fanout.needs_arranging):
                 group.wait_until(self._can_go_on)
@@ -93,7 +91,7 @@ class RoundLoop:
             self._stragglers.observe(punctual, tardy, model.planner.steps)
 
             # Publish the answer, with the order for the next round unless something else is due.
-            following = self._following_order()
+            following = self._orders.following()
             trailing = self._stragglers.pacer.trailing if following and following.grace else ()
             group.publish(Round(note, buffers, source, following), trailing=trailing)
 
@@ -106,17 +104,6 @@ class RoundLoop:
             position.read_ahead(len(following.steps) if following else 0)
             self._stragglers.level(model.planner.steps)
             order = following
-
-    def _following_order(self) -> RoundOrder | None:
-        """Rounds can pause only once all late work is merged. So the one before a pause waits for every worker."""
-        group, backlog = self._group, self._position.backlog
-        is_paused = self._must_regroup() or self._model.is_out_of_date or self._listeners.have_new_settings
-        is_paused = is_paused or self._is_checkpoint_due()
-        if not group.fanout.has_stragglers:
-            return None if is_paused else self._next_order()
-        waits = is_paused or self._is_last_round() or not any(map(backlog.left, group.present_in_round()))
-        group.fanout.wait_for_stragglers(group.poll, for_all=waits)
-        return self._order(self._next_steps() or [self._progress.scheduler_steps], waits)
 
     def _merge(self, config: RoundConfig, index: int, shares: Iterable[Payload]) -> Payload:
         return self._model.merger.merge(config, index, filter(None, shares))
@@ -142,49 +129,6 @@ class RoundLoop:
             if self._config.adaptive and before != (planner.choice.exchanges_gradients, planner.steps):
                 plan = "gradients" if planner.choice.exchanges_gradients else f"updates every {planner.steps} steps"
                 self._stats.note("replanned", None, f"to {plan}, as {planner.reason}")
-
-    def _is_checkpoint_due(self) -> bool:
-        checkpoints = self._config.checkpoints
-        return bool(checkpoints and checkpoints.is_due(self._progress.epoch, self._progress.steps))
-
-    def _must_regroup(self) -> bool:
-        """Whether the workers have changed, or are to stop."""
-        group = self._group
-        has_changed = group.newcomers() or self._position.backlog.has_lost_borrowers(group.active)
-        return bool(self._run.stopping or group.has_ended or has_changed or group.fanout.needs_arranging)
-
-    def _is_last_round(self) -> bool:
-        """Whether `max_steps` may allow none after the coming one."""
-        steps = self._model.planner.steps
-        return self._config.steps_allowed(self._progress, steps + 1) <= steps
-
-    def _next_steps(self) -> list[int]:
-        most = self._config.steps_allowed(self._progress, self._model.planner.steps)
-        return self._position.next_steps(self._stragglers.rates(1), most)
-
-    def _next_order(self) -> RoundOrder | None:
-        """None if there are no steps to take."""
-        return self._order(steps, self._is_last_round()) if (steps := self._next_steps()) else None
-
-    def _order(self, steps: list[int], waits_for_all: bool) -> RoundOrder:
-        group, progress, planner, pacer = self._group, self._progress, self._model.planner, self._stragglers.pacer
-        done, source = self._position.assignment.steps_done, None
-        seed = hash((self._position.epoch_number, progress.steps if self._config.adaptive else max(done))) & 0xFFFFFFFF
-        length = planner.steps if self._model.strategy.steps_locally else 1  # The planner may be a round ahead.
-        config = RoundConfig(seed, len(group.active), group.fanout.slices, progress.steps, length)
-        if backup := progress.steps >= self._last_backup + _BACKUP_STEPS:
-            self._last_backup = progress.steps
-        # The buffers of a worker without examples would never change, so the source is the one with most to do.
-        if backup or len(group.active) > 1:
-            source = min(
-                group.present_in_round(),
-                key=lambda worker: (worker in pacer.loads, done[worker], -self._ready[worker].examples),
-                default=None,
-            )
-        pace = pacer.loads, pacer.seconds(length), None if waits_for_all else pacer.grace(length)
-        return RoundOrder(
-            self._model.side.plan_round(config), steps[:length], planner.loss_limit, source, backup, *pace
-        )
 
     def _wait_for_data(self) -> None:
         """Wait until every worker has loaded its data, and check that against a checkpoint's."""
