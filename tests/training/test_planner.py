@@ -119,7 +119,7 @@ class Curriculum:
 def test_the_guard_warns_acts_once_and_lets_updates_return(caplog):
     stats = train(spec(step_fn=Curriculum()), DataSet(X, Y), 2, FitConfig(16, epochs=4), strategy=UPDATES)
     assert [plan.step for plan in stats.plans] == [0, 8, 34, 34 + 64]
-    assert strategies(stats) == ["rounded gradients", "threshold updates"] * 2
+    assert strategies(stats) == ["rounded gradients", "threshold updates", "exact gradients", "threshold updates"]
     assert ["exchange whole gradients for 64 steps" in message for message in caplog.messages] == [True]
     assert stats.examples == 4 * len(X)
 

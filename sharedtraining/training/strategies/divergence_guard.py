@@ -5,7 +5,7 @@ dense training does not. So the first steps, which exchange gradients, set a `li
 plus the range of those losses. Only differences of losses enter, so a constant added to the loss changes nothing.
 
 A worker whose loss is over the limit for several steps in a row ends its round. That round is discarded, and the fit
-goes back to exchanging gradients for a spell, whose last steps set a new limit. If the data was the cause, as in a
+goes back to exchanging gradients, now exact ones, for a spell, whose last steps set a new limit. If the data was the cause, as in a
 curriculum, that one is higher, and the guard does not act again.
 """
 
@@ -32,6 +32,10 @@ class DivergenceGuard:
     losses: list[float] = field(default_factory=list)
     spell_left: int = TRUSTED_STEPS
     next_spell: int = _FIRST_SPELL
+
+    @property
+    def has_acted(self) -> bool:
+        return self.next_spell > _FIRST_SPELL
 
     def observe(self, losses: Sequence[float]) -> None:
         """Take in each worker's loss in a step that exchanged gradients."""

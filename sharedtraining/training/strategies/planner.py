@@ -155,7 +155,7 @@ class Planner:
             self.reason = reason
 
     def _choose(self, exchanges_gradients: bool, steps: int, reason: str) -> None:
-        self.choice = replace(self.choice, exchanges_gradients=exchanges_gradients)
+        self.choice = replace(self.choice, exchanges_gradients=exchanges_gradients, is_exact=self.guard.has_acted)
         self.steps, self.reason, self._reports, self._rounds = steps, reason, [], 0
         self._usual = None
 
