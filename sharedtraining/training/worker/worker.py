@@ -111,6 +111,7 @@ class Worker:
                         connection.send(Ready(examples, left, len(partition.held_out), *partition.fingerprints))
                     case Load() as load:
                         self._load(load, is_first=self._loop is None)
+                        del load  # It holds a copy of the model.
                         source = self._stream if self._chunks is None else self._own_batches
                         self._loop = self._loop or StepLoop(connection, self._replica, source)
                         self._loop.last_examples, self._mean = 0, {}
