@@ -5,7 +5,7 @@ dense training does not. So the first steps, which exchange gradients, set a `li
 plus the range of those losses. Only differences of losses enter, so a constant added to the loss changes nothing.
 
 A worker whose loss is over the limit for several steps in a row ends its round. That round is discarded, and the fit
-goes back to exchanging gradients, now exact ones, for a spell, whose last steps set a new limit. If the data was the cause, as in a
+goes back to exact gradients for a spell, whose last steps set a new limit. If the data was the cause, as in a
 curriculum, that one is higher, and the guard does not act again.
 """
 
